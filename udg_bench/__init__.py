@@ -1,0 +1,54 @@
+"""A benchmark harness for self-supervised learning under domain shift.
+
+The names in `__all__` are the public API. They load on first use, so that importing the
+package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from udg_bench.api import load_encoder, run
+    from udg_bench.data.augment import View
+    from udg_bench.data.sampler import Sources
+    from udg_bench.errors import UserError
+    from udg_bench.methods.base import Batch, LoopMethod, Method
+    from udg_bench.nn.encoder import Encoder
+    from udg_bench.plugins import register_method
+    from udg_bench.settings import Optimizer
+
+__all__ = [
+    "Batch",
+    "Encoder",
+    "LoopMethod",
+    "Method",
+    "Optimizer",
+    "Sources",
+    "UserError",
+    "View",
+    "load_encoder",
+    "register_method",
+    "run",
+]
+
+_HOMES = {
+    "api": ("load_encoder", "run"),
+    "data.augment": ("View",),
+    "data.sampler": ("Sources",),
+    "errors": ("UserError",),
+    "methods.base": ("Batch", "LoopMethod", "Method"),
+    "nn.encoder": ("Encoder",),
+    "plugins": ("register_method",),
+    "settings": ("Optimizer",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,67 @@
+"""`udg-bench new-method` and `udg-bench check-method`."""
+
+import re
+import shlex
+from pathlib import Path
+from string import Template
+
+import click
+
+from udg_bench import registry
+from udg_bench.cli import options
+from udg_bench.errors import UserError
+from udg_bench.hashing import PACKAGE
+from udg_bench.plugins import check_name
+from udg_bench.runner import request as parse
+
+
+@click.command("new-method")
+@click.argument("name")
+@click.option("--out", type=click.Path(path_type=Path), metavar="FILE", help="[default: NAME.py]")
+def new_method(name: str, out: Path | None) -> None:
+    """Write a short working method, to edit into your own."""
+    check_name(name)
+    if name in registry.Methods().recipes:
+        raise UserError(f"There is already a method named {name!r}. Choose another name.")
+    words = re.findall(r"[a-z0-9]+", name)
+    out = out or Path("_".join(words) + ".py")
+    class_name = "Method" * name[0].isdigit() + "".join(word.capitalize() for word in words) + "Method" * name.isalpha()
+    source = Template((PACKAGE / "cli" / "new_method.py.in").read_text(encoding="utf-8")).substitute(
+        name=name, cls=class_name
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("x", encoding="utf-8") as file:
+            file.write(source)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another file with --out.") from None
+    plugin = f"--plugin {shlex.quote(str(out))}"
+    click.echo(f"Wrote {out}. Edit it, then:")
+    click.echo(f"  udg-bench check-method {name} {plugin}")
+    click.echo(f"  udg-bench run --method {name},dimae,no-pretrain --protocol demo-in-domain {plugin}")
+
+
+@click.command("check-method")
+@click.argument("name")
+@options.plugins
+@options.backbone
+@options.overrides
+def check_method(name: str, plugins: tuple[str, ...], backbone: str | None, assignments: tuple[str, ...]) -> None:
+    """Test a method on a tiny model: its loss, its features, its seed and its saved state."""
+    request = parse.Request(
+        parse.names(name, "methods"), "", backbone=backbone, overrides=parse.overrides(assignments), plugins=plugins
+    )
+
+    from udg_bench.cli.terminal import Terminal
+    from udg_bench.runner.checks import Checks
+    from udg_bench.runner.plan import resolve_rows
+
+    start, rows = resolve_rows(request, registry.preset_chain("smoke"), Terminal())
+    failed = 0
+    for row in rows:
+        click.echo(f"{row.recipe.name} on {start.spec.name}")
+        for verdict in Checks(row, start).run():
+            click.echo(f"  {verdict.status}  {verdict.check}" + (f": {verdict.reason}" if verdict.reason else ""))
+            failed += verdict.status == "FAIL"
+    if failed:
+        raise UserError(f"{failed} of the checks failed.")

@@ -1,0 +1,96 @@
+"""`udg-bench list` and `udg-bench settings`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from udg_bench import registry
+from udg_bench.cli import options
+from udg_bench.config import field_names
+from udg_bench.hashing import plain
+from udg_bench.recipes import DATASETS, Facts
+from udg_bench.report.words import value_text
+
+_FLAGS = {"needs_vit": "needs a ViT", "uses_domains": "uses domain ids", "reconstructed": "reconstructed"}
+
+
+def _methods(plugins: tuple[str, ...]) -> list[dict[str, Any]]:
+    with redirect_stdout(sys.stderr):
+        methods = registry.Methods(plugins)
+    for problem in methods.problems:
+        click.echo(f"Warning: {problem}", err=True)
+    return [
+        {"name": name, **{key: getattr(recipe.table, key) for key in field_names(Facts)}, "origin": recipe.origin}
+        for name, recipe in methods.recipes.items()
+    ]
+
+
+def _print(headings: list[str], rows: list[list[str]]) -> None:
+    from rich.table import Column, Table
+
+    from udg_bench.cli.terminal import print_table
+
+    table = Table(Column(headings[0], no_wrap=True), *headings[1:], box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    print_table(table, wrap=True)
+
+
+@click.command("list")
+@click.argument("what", type=click.Choice(["methods", "protocols", "presets", "datasets"]))
+@options.plugins
+@options.as_json
+def list_(what: str, plugins: tuple[str, ...], as_json: bool) -> None:
+    """Show the names that `run` takes."""
+    if what == "methods":
+        items = _methods(plugins)
+    elif what == "datasets":
+        items = [{"name": name, "description": text, "synthetic": name == "demo"} for name, text in DATASETS.items()]
+    else:
+        items = [
+            asdict(item) for item in (registry.protocols() if what == "protocols" else registry.presets()).values()
+        ]
+    if as_json:
+        click.echo(json.dumps(items, indent=1))
+    elif what == "methods":
+        rows = []
+        for item in items:
+            notes = [text for key, text in _FLAGS.items() if item[key]] + [item["origin"]] * (
+                item["origin"] != "built-in"
+            )
+            rows.append([item["name"], item["title"], item["citation"], ", ".join(notes)])
+        _print(["name", "title", "source", "notes"], rows)
+    else:
+        _print(["name", "description"], [[item["name"], item["description"]] for item in items])
+
+
+@click.command()
+@click.argument("method")
+@click.option("--preset", default="cpu", show_default=True, metavar="NAME")
+@options.backbone
+@options.plugins
+@options.as_json
+def settings(method: str, preset: str, backbone: str | None, plugins: tuple[str, ...], as_json: bool) -> None:
+    """Show the keys that --set takes for METHOD, with their values at a preset."""
+    from udg_bench.nn.architectures import family
+    from udg_bench.runner.resolve import method_class, resolve_backbone, resolve_row
+
+    presets, overrides = registry.preset_chain(preset), {"backbone.name": backbone} if backbone else {}
+    with redirect_stdout(sys.stderr):
+        recipe = registry.Methods(plugins).choose([method], lambda text: click.echo(f"Warning: {text}", err=True))[0]
+        row = resolve_row(
+            recipe, method_class(recipe), presets, family(resolve_backbone(presets, overrides).name), overrides
+        )
+    sections = {"method": plain(row.config), **plain(row.settings)}
+    values = {f"{section}.{key}": value for section, table in sections.items() for key, value in table.items()}
+    if as_json:
+        click.echo(json.dumps(values, indent=1))
+    else:
+        _print(
+            ["key", "value"],
+            [[key, "(not set)" if value is None else value_text(value)] for key, value in values.items()],
+        )

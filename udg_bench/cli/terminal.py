@@ -1,0 +1,78 @@
+"""Progress and messages on standard error, and tables on standard output."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Column, Table
+
+from udg_bench.progress import Advance, Progress
+from udg_bench.report.words import duration
+
+_LOG_EVERY = 30.0  # seconds between lines, where there is no terminal to redraw
+
+
+def _console(stderr: bool, width: int | None = None) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="replace")
+    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+
+
+def print_table(table: Table, wrap: bool = False) -> None:
+    """Without `wrap` the table keeps its width, since a number cut short would be a wrong one."""
+    console = _console(False)
+    _console(False, console.width if wrap and console.is_terminal else 1000).print(table)
+
+
+class Terminal(Progress):
+    def __init__(self, only_warnings: bool = False) -> None:
+        self._console, self._warnings = _console(True), _console(True)
+        self._console.quiet = only_warnings
+
+    def note(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        self._warnings.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+
+    @contextmanager
+    def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:
+        began = logged = time.monotonic()
+        last_remark = ""
+        bar = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=4)),
+            bars.BarColumn(None, table_column=Column(ratio=1)),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        task = bar.add_task(title, total=total, status="")
+
+        def advance(done: int, remark: str) -> None:
+            nonlocal logged, last_remark
+            now, last_remark = time.monotonic(), remark
+            left = f"{duration((now - began) * max(total - done, 0) / done)} left" if done else ""
+            status = ", ".join(filter(None, [f"{done:,}/{total:,}", remark, left]))
+            bar.update(task, completed=done, status=status)
+            if not self._console.is_terminal and now - logged > _LOG_EVERY:
+                logged = now
+                self.note(f"{title}: {status}")
+
+        if self._console.is_terminal:
+            bar.start()
+        try:
+            yield advance
+        finally:
+            if self._console.is_terminal:
+                bar.stop()
+        if not quiet:
+            self.note(
+                f"{title}: " + ", ".join(filter(None, [f"done in {duration(time.monotonic() - began)}", last_remark]))
+            )

@@ -1,0 +1,69 @@
+"""Random views of a batch. Parameters are drawn on the host; pixels stay on their device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from udg_bench.data import image_ops
+from udg_bench.data.sampler import Draws
+
+_CROP_TRIES = 10
+_JITTERS = (image_ops.brightness, image_ops.contrast, image_ops.saturation, image_ops.hue)
+
+
+@dataclass(frozen=True)
+class View:
+    """One augmentation pipeline, applied in the order of its fields."""
+
+    min_crop: float = 0.2  # least share of the area that a crop keeps; 1 keeps the whole image
+    flip: float = 0.5  # a probability, as are jitter, grey, blur and solarize
+    jitter: float = 0.0
+    jitter_strength: tuple[float, float, float, float] = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
+    grey: float = 0.0
+    blur: float = 0.0
+    solarize: float = 0.0
+
+    def __call__(self, images: Tensor, size: int, draws: Draws) -> Tensor:
+        """(B, 3, S, S) to (B, 3, size, size), both in [0, 1]."""
+        boxes = crop_boxes(images.shape[-1], self.min_crop, draws).to(images.device)
+        images = image_ops.resized_crop(images, boxes, (draws.uniform() < self.flip).to(images.device), size)
+        if self.jitter:
+            chosen, order = draws.uniform() < self.jitter, draws.uniform(4).argsort(dim=1)
+            amounts = draws.uniform(4, low=-1) * torch.tensor(self.jitter_strength)
+            amounts[:, :3] = (1 + amounts[:, :3]).clamp(min=0)
+            for turn in range(4):
+                for i, operation in enumerate(_JITTERS):
+                    _apply(operation, images, chosen & (order[:, turn] == i), amounts[:, i])
+        if self.grey:
+            _apply(lambda x: image_ops.grey(x).expand_as(x), images, draws.uniform() < self.grey)
+        if self.blur:
+            # The published range of 0.1 to 2 pixels is for 224-pixel images.
+            sigma = draws.uniform(low=0.1, high=2.0) * size / 224
+            radius = math.ceil(3 * 2.0 * size / 224)
+            _apply(lambda x, s: image_ops.gaussian_blur(x, s, radius), images, draws.uniform() < self.blur, sigma)
+        if self.solarize:
+            _apply(image_ops.solarize, images, draws.uniform() < self.solarize)
+        return images
+
+
+def _apply(operation: Callable[..., Tensor], images: Tensor, chosen: Tensor, *parameters: Tensor) -> None:
+    rows = chosen.nonzero()[:, 0]
+    if len(rows):
+        values = [parameter[rows].to(images.device) for parameter in parameters]
+        rows = rows.to(images.device)
+        images.index_copy_(0, rows, operation(images.index_select(0, rows), *values))
+
+
+def crop_boxes(side: int, min_crop: float, draws: Draws) -> Tensor:
+    """(B, 4) boxes distributed as torchvision's `RandomResizedCrop`: the first try that fits, or all."""
+    area = side * side * draws.uniform(_CROP_TRIES, low=min_crop)
+    ratio = draws.uniform(_CROP_TRIES, low=math.log(3 / 4), high=math.log(4 / 3)).exp()
+    tries = torch.stack([area / ratio, area * ratio], dim=2).sqrt().round().clamp(min=1)  # (B, tries, 2)
+    fits = (tries <= side).all(dim=2) & (min_crop < 1)
+    first = tries[torch.arange(len(tries)), fits.int().argmax(dim=1)]
+    extent = torch.where(fits.any(dim=1, keepdim=True), first, side)
+    corner = (draws.uniform(2) * (side - extent + 1)).floor().minimum(side - extent)
+    return torch.cat([corner, extent], dim=1)

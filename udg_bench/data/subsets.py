@@ -1,0 +1,56 @@
+"""Labelled subsets of a data set: label draws and the development slice."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from udg_bench.data.dataset import Sample, Shard
+from udg_bench.hashing import digest
+
+DEVELOPMENT_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Rows of some shards."""
+
+    parts: tuple[tuple[Shard, tuple[int, ...]], ...]
+
+    @staticmethod
+    def of(shards: Iterable[Shard]) -> "Subset":
+        return Subset(tuple((shard, tuple(range(len(shard)))) for shard in shards))
+
+    def __len__(self) -> int:
+        return sum(len(rows) for _, rows in self.parts)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (shard.samples[row] for shard, rows in self.parts for row in rows)
+
+    @cached_property
+    def sha256(self) -> str:
+        return digest([(sample.sha256, sample.label) for sample in self])
+
+    def without(self, other: "Subset") -> "Subset":
+        taken = {shard: set(rows) for shard, rows in other.parts}
+        return Subset(tuple((s, tuple(r for r in rows if r not in taken.get(s, ()))) for s, rows in self.parts))
+
+    def draw(self, fraction: float, seed: int | str) -> "Subset":
+        """A fraction of each shard's each class, rounded up. One seed's draws are nested."""
+        exact = Fraction(str(fraction))  # in floats, 0.07 * 100 rounds up to 8
+        parts = []
+        for shard, rows in self.parts:
+            by_class = defaultdict(list)
+            for row in rows:
+                sample = shard.samples[row]
+                by_class[sample.label].append((hashlib.sha256(f"{seed}:{sample.sha256}".encode()).digest(), row))
+            drawn = (row for group in by_class.values() for _, row in sorted(group)[: math.ceil(exact * len(group))])
+            parts.append((shard, tuple(sorted(drawn))))
+        return Subset(tuple(parts))
+
+    def development_slice(self) -> "Subset":
+        """The part that is held out for tuning. It is the same for every seed."""
+        return self.draw(DEVELOPMENT_SHARE, "development")

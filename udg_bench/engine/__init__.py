@@ -1,0 +1,1 @@
+"""The device, optimisers and the one training loop."""

@@ -1,0 +1,42 @@
+"""The errors that reach a user as one message, without a traceback."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """Bad input: the message names the cause and, where there is one, the remedy."""
+
+
+class JobError(UserError):
+    """One job cannot give a score, such as when its loss diverged. Other jobs carry on."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = list(known)
+    # `epochs` is nearer to `budget.epochs` than its spelling says.
+    leaves = {candidate.rpartition(".")[2]: candidate for candidate in reversed(names)}
+    wanted = name.lower()
+    near = get_close_matches(wanted, names, n=1, cutoff=0.8)
+    near = near or [leaves[leaf] for leaf in get_close_matches(wanted.rpartition(".")[2], leaves, n=1, cutoff=0.7)]
+    near = near or [candidate for candidate in names if wanted and candidate.startswith(wanted)]
+    near = near or get_close_matches(wanted, names, n=1, cutoff=0.5)
+    message = f"Unknown {what} {name!r}."
+    if near:
+        message += f" Did you mean {near[0]!r}?"
+    if 0 < len(names) <= 40:
+        message += f" Choose from: {', '.join(names)}."
+    return UserError(message)
+
+
+def listing(lines: Sequence[str], most: int = 50) -> str:
+    """Indented lines to follow a message that ends in a colon."""
+    shown = [*lines[:most], *([f"and {len(lines) - most} more"] if len(lines) > most else [])]
+    return "".join(f"\n  {line}" for line in shown)
+
+
+def describe(error: BaseException) -> str:
+    """A library's exception on one line."""
+    text = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {text[0][:300]}" if text else type(error).__name__

@@ -1,0 +1,1 @@
+"""Scoring an encoder. Nothing here knows which method made it."""

@@ -1,0 +1,39 @@
+"""A frozen encoder's features."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from udg_bench.data.pixels import ImageRows, Pixels
+from udg_bench.errors import JobError
+from udg_bench.nn.encoder import Encoder
+from udg_bench.progress import Advance
+
+Features = NDArray[np.float32]
+_PIXELS_PER_BATCH = {"cpu": 8 * 224 * 224, "cuda": 128 * 224 * 224}
+
+
+def extract(encoder: Encoder, images: Pixels | ImageRows, advance: Advance = lambda done, remark: None) -> Features:
+    """(N, width), from whole images at the encoder's size."""
+    batch = max(1, _PIXELS_PER_BATCH.get(encoder.mean.device.type, 0) // encoder.image_size**2)
+    features = np.empty((len(images), encoder.width), np.float32)
+    for start in range(0, len(images), batch):
+        chunk = torch.from_numpy(np.array(images[start : start + batch]))
+        features[start : start + batch] = encoder.embed(chunk).cpu().numpy()
+        advance(start + len(chunk), "")
+    if not np.isfinite(features).all():
+        raise JobError("the encoder's features are not finite")
+    return features
+
+
+def effective_rank(features: Features) -> float:
+    """How many directions the centred features use (Roy and Vetterli, 2007); 0 if they are constant.
+
+    It is the exponential of the entropy of the singular values, scaled to sum to one.
+    """
+    values = np.linalg.svd(features - features.mean(axis=0, dtype=np.float64), compute_uv=False)
+    shares = values[values > 1e-6 * np.linalg.norm(features)]  # below this is float32 rounding
+    if not len(shares):
+        return 0.0
+    shares /= shares.sum()
+    return float(np.exp(-(shares * np.log(shares)).sum()))

@@ -1,0 +1,1 @@
+"""The method interface, then one file for each method."""

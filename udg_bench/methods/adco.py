@@ -1,0 +1,49 @@
+"""AdCo: Hu, Wang, Hu and Qi, "AdCo: Adversarial Contrast for Efficient Learning of Unsupervised
+Representations from Self-Trained Negative Adversaries", CVPR 2021.
+
+This is the single-crop, one-directional form. Departures: the bank holds no more negatives
+than there are source images, and the encoder's rate decays to zero.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from udg_bench.config import Positive
+from udg_bench.data.sampler import Sources
+from udg_bench.methods.base import Batch
+from udg_bench.methods.momentum_contrast import AdversarialConfig, MomentumContrast
+from udg_bench.nn.contrastive import batch_info_nce
+from udg_bench.nn.negatives import ascend
+from udg_bench.settings import Optimizer
+
+
+@dataclass(frozen=True)
+class AdCoConfig(AdversarialConfig):
+    temperature: Positive = 0.12
+
+
+class AdCo(MomentumContrast):
+    Config = AdCoConfig
+    config: AdCoConfig
+
+    def build(self) -> None:
+        super().build()
+        self.bank = nn.Parameter(torch.randn(self.n_negatives, self.config.output_width))
+
+    def setup(self, sources: Sources) -> None:
+        for domain, share in enumerate(self.bank.tensor_split(self.run.n_domains)):
+            if len(share):
+                share.copy_(self.encoded(sources, domain, len(share)))
+
+    def own_optimizers(self) -> dict[str, Optimizer]:
+        return {"bank": self.config.bank_optimizer}
+
+    def loss(self, batch: Batch) -> Tensor:
+        queries, keys = self.queries_and_keys(batch)
+        keys = keys.float()
+        # The encoder descends InfoNCE over the batch's keys and the bank; the bank ascends it, more sharply.
+        encoder_loss = batch_info_nce(queries, torch.cat([keys, self.bank.detach()]), self.config.temperature)
+        bank_gain = batch_info_nce(queries.detach(), torch.cat([keys, self.bank]), self.config.bank_temperature)
+        return encoder_loss + ascend(bank_gain)

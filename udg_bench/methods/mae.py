@@ -1,0 +1,63 @@
+"""MAE: He et al., "Masked Autoencoders Are Scalable Vision Learners", CVPR 2022.
+
+Departure: the encoder's positions are learned from a sine-cosine start rather than fixed,
+because every method here shares one backbone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from udg_bench.config import Count, Depth, Proper, Width
+from udg_bench.data.augment import View
+from udg_bench.methods.base import Batch, LoopMethod
+from udg_bench.nn.decoder import Decoder
+from udg_bench.nn.masking import count_visible, masked_patches, random_mask
+
+
+@dataclass(frozen=True)
+class AutoencoderConfig:
+    mask_ratio: Proper = 0.75
+    decoder_width: Width = 512
+    decoder_depth: Depth = 8
+    decoder_heads: Count = 16
+    min_crop: Proper = 0.2
+    normalize_patches: bool = True
+
+
+class MAE(LoopMethod):
+    Config = AutoencoderConfig
+    config: AutoencoderConfig
+
+    def build(self) -> None:
+        self.n_visible = count_visible(self.encoder.grid**2, self.config.mask_ratio)
+        self.build_decoders()
+
+    def build_decoders(self) -> None:
+        self.decoder = self.new_decoder()
+
+    def new_decoder(self) -> Decoder:
+        return Decoder(self.encoder, self.config.decoder_width, self.config.decoder_depth, self.config.decoder_heads)
+
+    def views(self) -> Sequence[View]:
+        return [View(min_crop=self.config.min_crop)]
+
+    def mask(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Indices of the visible patches (B, V) and of the masked ones (B, M)."""
+        return random_mask(batch.rand(self.encoder.grid**2), self.n_visible)
+
+    def target(self, images: Tensor, masked: Tensor) -> Tensor:
+        """The masked patches (B, M, 3 * patch * patch), in the units of the encoder's input."""
+        patches = masked_patches(self.encoder.normalize(images), masked, self.encoder.patch_size)
+        if self.config.normalize_patches:
+            patches = patches - patches.mean(dim=2, keepdim=True)
+            patches = patches / (patches.square().sum(dim=2, keepdim=True) / (patches.shape[2] - 1) + 1e-6).sqrt()
+        return patches
+
+    def loss(self, batch: Batch) -> Tensor:
+        (images,) = batch.views
+        visible, masked = self.mask(batch)
+        predicted = self.decoder(self.encoder.encode_visible(images, visible), visible, masked)
+        return F.mse_loss(predicted.float(), self.target(images, masked))

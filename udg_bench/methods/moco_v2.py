@@ -1,0 +1,26 @@
+"""MoCo v2: Chen, Fan, Girshick and He, "Improved Baselines with Momentum Contrastive Learning", 2020.
+
+Departures: the queue holds no more keys than there are source images, and BatchNorm runs in
+shuffled groups on one device instead of across eight.
+"""
+
+from torch import Tensor
+
+from udg_bench.methods.base import Batch
+from udg_bench.methods.momentum_contrast import ContrastConfig, MomentumContrast
+from udg_bench.nn.contrastive import positive_log_probability
+from udg_bench.nn.negatives import Queue
+
+
+class MoCoV2(MomentumContrast):
+    Config = ContrastConfig
+
+    def build(self) -> None:
+        super().build()
+        self.queue = Queue(self.n_negatives, self.config.output_width)
+
+    def loss(self, batch: Batch) -> Tensor:
+        queries, keys = self.queries_and_keys(batch)
+        loss = -positive_log_probability(queries, keys, self.queue.keys, self.config.temperature).mean()
+        self.queue.push(keys)
+        return loss

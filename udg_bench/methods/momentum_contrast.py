@@ -1,0 +1,88 @@
+"""What MoCo v2, AdCo and DIUL share: a query encoder, a momentum key encoder, and two views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from lightly.models.modules.heads import MoCoProjectionHead
+from torch import Tensor, nn
+
+from udg_bench.config import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.data.augment import View
+from udg_bench.data.sampler import Draws, Sources, shuffled_rows
+from udg_bench.methods.base import Batch, LoopMethod
+from udg_bench.methods.views import moco_views
+from udg_bench.nn.contrastive import unit
+from udg_bench.nn.momentum import MomentumCopy
+from udg_bench.settings import Optimizer
+
+BANK_OPTIMIZER = Optimizer("sgd", lr=3.0, weight_decay=1e-4, momentum=0.9, warmup=0.0, schedule="constant")
+_FILL_BATCH = 128
+_FILL_STEP = 1 << 40  # no training step has these draws
+
+
+@dataclass(frozen=True)
+class ContrastConfig:
+    hidden_width: Width | None = None  # the encoder's width, unless set
+    output_width: Width = 128
+    negatives: Count = 65536  # at most as many as there are source images
+    temperature: Positive = 0.2
+    momentum: Share = 0.999
+    batch_norm_groups: Count = 8  # stands in for the 8 GPUs that keys are shuffled over
+    min_crop: Proper = 0.2
+    colour: Weight = 1.0
+
+
+@dataclass(frozen=True)
+class AdversarialConfig(ContrastConfig):
+    bank_temperature: Positive = 0.02
+    bank_lr: Positive = BANK_OPTIMIZER.lr
+
+    @property
+    def bank_optimizer(self) -> Optimizer:
+        return replace(BANK_OPTIMIZER, lr=self.bank_lr)
+
+
+class MomentumContrast(LoopMethod):
+    config: ContrastConfig
+
+    def build(self) -> None:
+        width = self.encoder.width
+        self.projector = MoCoProjectionHead(width, self.config.hidden_width or width, self.config.output_width)
+        self.key_encoder = MomentumCopy(self.encoder, self.projector)
+        self.n_negatives = self.details["negatives"] = min(self.config.negatives, self.run.n_images)
+        self.has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in self.encoder.modules())
+
+    def views(self) -> Sequence[View]:
+        return moco_views(self.config.min_crop, self.config.colour)
+
+    def queries_and_keys(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Both (B, output_width).
+
+        BatchNorm statistics would betray which key belongs to a query. So each runs in groups,
+        and a key's group holds other images than its query's.
+        """
+        first, second = batch.views
+        groups = min(self.config.batch_norm_groups, len(first) // 2) if self.has_batch_norm else 1
+        if groups == 1:
+            return self.projector(self.encoder(first)), self.key_encoder(second)
+        order = batch.rand().argsort()
+        queries = self.projector(_in_groups(self.encoder, first, groups))
+        return queries, _in_groups(self.key_encoder, second[order], groups)[order.argsort()]
+
+    def encoded(self, sources: Sources, domain: int, count: int) -> Tensor:
+        """(count, output_width): unit keys of one domain's augmented images, to fill a bank with."""
+        keys, batch_size = [], min(_FILL_BATCH, max(count, 2))
+        for chunk in range(-(-count // batch_size)):
+            rows = shuffled_rows(sources.sizes[domain], batch_size, chunk, self.run.seed, domain)
+            draws = Draws(self.run.seed, _FILL_STEP * (domain + 1) + chunk, len(rows))
+            images = self.run.device.pixels(sources.images(domain, rows))
+            keys.append(self.key_encoder(self.views()[1](images, self.encoder.image_size, draws)))
+        return unit(torch.cat(keys)[:count])
+
+    def after_step(self, progress: float) -> None:
+        self.key_encoder.follow(self.encoder, self.projector, momentum=self.config.momentum)
+
+
+def _in_groups(network: Callable[[Tensor], Tensor], images: Tensor, groups: int) -> Tensor:
+    return torch.cat([network(group) for group in images.tensor_split(groups)])

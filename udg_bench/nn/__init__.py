@@ -1,0 +1,1 @@
+"""Networks and their parts: the encoder, decoders, style mixing, queues and weight import."""

@@ -1,0 +1,58 @@
+"""Small networks that measure what images and features tell about each other and about the domain."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class SmallConvNet(nn.Module):
+    """Images in [0, 1] to (B, width), independently of each other and of the encoder."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, 16, 4, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(3),
+            nn.Flatten(),
+            nn.Linear(32 * 3 * 3, width),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        output: Tensor = self.layers(4 * images - 2)
+        return output
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def reverse_gradient(features: Tensor) -> Tensor:
+    """The same values, with the gradient's sign changed."""
+    return 2 * features.detach() - features
+
+
+class InformationConstraints(nn.Module):
+    """The two mutual-information terms of DeepAll+MI."""
+
+    def __init__(self, width: int, hidden: int, n_domains: int) -> None:
+        super().__init__()
+        self.n_domains = n_domains
+        self.domain_classifier = mlp(width, hidden, n_domains)
+        self.image_summary = SmallConvNet(hidden)
+        self.critic = mlp(hidden + width, hidden, 1)
+
+    def domain_loss(self, features: Tensor, domains: Tensor) -> Tensor:
+        """The classifier descends it and the encoder ascends it, which hides the domain."""
+        return F.cross_entropy(self.domain_classifier(reverse_gradient(features)).float(), domains)
+
+    def information(self, images: Tensor, features: Tensor) -> Tensor:
+        """Deep InfoMax's Jensen-Shannon bound between image and feature, within each domain."""
+        summary = self.image_summary(images)
+        other = summary.roll(self.n_domains, dims=0)  # another image of the same domain
+        paired = self.critic(torch.cat([summary, features], dim=1)).float()
+        unpaired = self.critic(torch.cat([other, features], dim=1)).float()
+        bound: Tensor = -F.softplus(-paired).mean() - F.softplus(unpaired).mean()
+        return bound

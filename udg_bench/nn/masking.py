@@ -1,0 +1,33 @@
+"""Cutting images into patches, and choosing which the encoder sees."""
+
+from torch import Tensor
+
+from udg_bench.errors import UserError
+
+
+def patchify(images: Tensor, patch: int) -> Tensor:
+    """(B, 3, H, W) to (B, patches in reading order, 3 * patch * patch)."""
+    batch, channels, height, width = images.shape
+    tiles = images.reshape(batch, channels, height // patch, patch, width // patch, patch)
+    return tiles.permute(0, 2, 4, 1, 3, 5).reshape(batch, -1, channels * patch * patch)
+
+
+def count_visible(n_patches: int, mask_ratio: float) -> int:
+    count = int(n_patches * (1 - mask_ratio) + 1e-9)
+    if not 0 < count < n_patches:
+        raise UserError(
+            f"method.mask_ratio = {mask_ratio} leaves {count} of {n_patches} patches visible; "
+            "at least one must be visible and one masked."
+        )
+    return count
+
+
+def random_mask(noise: Tensor, n_visible: int) -> tuple[Tensor, Tensor]:
+    """From uniform noise (B, patches), the indices of the visible patches and of the masked ones."""
+    order = noise.argsort(dim=1)
+    return order[:, :n_visible], order[:, n_visible:]
+
+
+def masked_patches(images: Tensor, masked: Tensor, patch: int) -> Tensor:
+    """(B, M, 3 * patch * patch)."""
+    return patchify(images, patch).take_along_dim(masked[..., None], dim=1)

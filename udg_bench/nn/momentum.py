@@ -1,0 +1,29 @@
+"""A slowly moving copy of a network, which supplies the keys or targets of Siamese methods."""
+
+import copy
+import math
+
+import torch
+from lightly.models.utils import update_momentum
+from torch import Tensor, nn
+
+
+class MomentumCopy(nn.Module):
+    """A copy of some modules run in sequence. It takes no gradient."""
+
+    def __init__(self, *online: nn.Module) -> None:
+        super().__init__()
+        self.network = nn.Sequential(*copy.deepcopy(online)).requires_grad_(False)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        output: Tensor = self.network(images)
+        return output
+
+    def follow(self, *online: nn.Module, momentum: float) -> None:
+        update_momentum(nn.Sequential(*online), self.network, momentum)
+
+
+def rising(momentum: float, progress: float) -> float:
+    """From `momentum` to 1 along half a cosine."""
+    return 1 - (1 - momentum) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,1 @@
+"""Importing weights: finding the files, reading them safely, and matching them to a backbone."""

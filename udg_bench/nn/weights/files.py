@@ -1,0 +1,130 @@
+"""Finding weight files on disk or on the Hugging Face hub, and reading them without running code."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors.torch import load_file
+
+from udg_bench.config import read_text
+from udg_bench.errors import UserError, describe
+
+HUB_PREFIX = "hf-hub:"
+MAX_WEIGHT_BYTES = 8 << 30
+_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+_CONFIG_NAMES = ("config.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    weights: Path
+    config: dict[str, Any] = field(default_factory=dict)
+    preprocessor: dict[str, Any] = field(default_factory=dict)
+
+
+def on_disk(path: Path) -> WeightFiles:
+    """A weight file, or a model folder as timm, transformers and `udg-bench export` write it."""
+    if path.is_dir():
+        found = [path / name for name in _WEIGHT_NAMES if (path / name).is_file()]
+        if not found:
+            raise UserError(f"The folder {path} holds neither {' nor '.join(_WEIGHT_NAMES)}. Name the weight file.")
+        path = found[0]
+    if not path.is_file():
+        raise UserError(f"No weights at {str(path)!r}. --init takes scratch, imagenet, a file, a folder or hf-hub:ID.")
+    beside = [path.with_name(name) for name in _CONFIG_NAMES if path.name in _WEIGHT_NAMES]
+    return WeightFiles(path, *(_read_json(file) if file.is_file() else {} for file in beside))
+
+
+def on_hub(address: str) -> WeightFiles:
+    """`owner/model`, or `owner/model/path/to/file`, with an optional `@revision`."""
+    location, _, revision = address.partition("@")
+    parts = location.split("/")
+    repository, filename = "/".join(parts[:2]), "/".join(parts[2:])
+
+    def fetch(name: str) -> Path:
+        return Path(hf_hub_download(repository, name, revision=revision or None))
+
+    def optional(name: str) -> dict[str, Any]:
+        try:
+            return _read_json(fetch(name))
+        except EntryNotFoundError:
+            return {}
+
+    try:
+        if filename and filename not in _WEIGHT_NAMES:
+            return WeightFiles(fetch(filename))
+        try:
+            weights = fetch(filename or _WEIGHT_NAMES[0])
+        except EntryNotFoundError:
+            weights = fetch(filename or _WEIGHT_NAMES[1])
+        config = _read_json(fetch(_CONFIG_NAMES[0]))
+        return WeightFiles(weights, config, optional(_CONFIG_NAMES[1]) if "model_type" in config else {})
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        raise UserError(
+            f"Cannot get the weights {address!r} from the Hugging Face hub ({describe(error)}). "
+            "Give a local copy with --init FILE, or choose --init scratch."
+        ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is not a JSON object: {error}") from None
+
+
+def is_safetensors(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(9)[8:] == b"{"
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _harmless_types() -> list[Any]:
+    """What training scripts leave beside their tensors: arguments, paths and NumPy numbers."""
+    scalar = np.float64(0).__reduce__()[0]
+    paths = [(PurePosixPath, "PosixPath"), (PureWindowsPath, "WindowsPath")]
+    return [
+        argparse.Namespace,
+        *((kind, f"{module}.{name}") for kind, name in paths for module in ("pathlib", "pathlib._local")),
+        *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+        np.dtype,
+        *(type(np.dtype(name)) for name in ("float16", "float32", "float64", "int32", "int64", "bool")),
+    ]
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_WEIGHT_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_WEIGHT_BYTES >> 30} GiB for a weight file.")
+    try:
+        if is_safetensors(path):
+            return load_file(path)
+        with torch.serialization.safe_globals(_harmless_types()), warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except UserError:
+        raise
+    except Exception as error:  # damaged files fail in many ways
+        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{path} is refused: loading it would run {found[1]}, and a pickle can run any code. "
+                "Save only its state dict, best as safetensors."
+            ) from None
+        raise UserError(
+            f"{path} is damaged, or is not a PyTorch or safetensors file ({type(error).__name__})."
+        ) from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not a state dict.")
+    return content

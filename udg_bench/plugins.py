@@ -1,0 +1,98 @@
+"""Running users' code: plug-in files, installed packages and the classes that recipes name."""
+
+import importlib
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from udg_bench.config import build
+from udg_bench.errors import UserError, describe
+from udg_bench.hashing import digest
+from udg_bench.recipes import MethodRecipe, MethodTable
+
+C = TypeVar("C", bound=type)
+
+# Every call of `register_method` in this process, by the module that made it.
+REGISTERED: dict[str, list[MethodRecipe]] = {}
+FILE_MODULE = "udg_bench_plugin_"
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9._+-]{0,63}", name) or name == "all":
+        raise UserError(
+            f"{name!r} cannot name a method: use up to 64 lower-case letters, digits and - _ . +, such as 'my-method'."
+        )
+
+
+def register_method(name: str, **recipe: Any) -> Callable[[C], C]:
+    """A class decorator that makes a `Method` available as `--method name`.
+
+    The keywords are the keys of a method's recipe, such as `title`, `citation`, `needs_vit`,
+    `uses_domains`, `optimizer={"lr": 1e-3}` and `presets={"cpu": {"method": {...}}}`.
+    """
+    check_name(name)
+    table = build(MethodTable, recipe)
+    caller = sys._getframe(1).f_globals
+
+    def register(cls: C) -> C:
+        file = caller.get("__file__")
+        entries = REGISTERED.setdefault(caller.get("__name__", ""), [])
+        # Running a notebook cell again replaces what it registered before.
+        entries[:] = [e for e in entries if (e.name, getattr(e.implementation, "__name__", "")) != (name, cls.__name__)]
+        entries.append(MethodRecipe(name, table, cls, Path(file) if file else None, "plugin"))
+        return cls
+
+    return register
+
+
+def located(error: BaseException) -> str:
+    """An exception on one line, with the last place in the user's own code that it passed."""
+    if isinstance(error, SyntaxError):
+        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
+    libraries = tuple(str(Path(sys.modules[name].__file__ or "").parent) for name in _LIBRARIES if name in sys.modules)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith((*libraries, "<frozen", str(Path(traceback.__file__).parent / "importlib")))
+    ]
+    text = str(error).rstrip(".") if isinstance(error, UserError) else describe(error)
+    return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if own else text
+
+
+_LIBRARIES = ("udg_bench", "torch", "timm", "lightly", "numpy")
+
+
+def run_file(path: Path) -> types.ModuleType:
+    """Run a Python file afresh as a module. It may import files that lie beside it."""
+    if not path.is_file():
+        raise UserError("no such file")
+    path = path.resolve()
+    module = types.ModuleType(FILE_MODULE + digest(str(path))[:12])
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    REGISTERED.pop(module.__name__, None)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # Compiled from the bytes, since cached bytecode misses an edit made within the same second.
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def load_class(recipe: MethodRecipe) -> type:
+    if not isinstance(recipe.implementation, str):
+        return recipe.implementation
+    where, _, name = recipe.implementation.rpartition(":")
+    try:
+        if where.endswith(".py") and recipe.file:
+            module = run_file(recipe.file.parent / where.replace("\\", "/"))
+        else:
+            module = importlib.import_module(where)
+        found: type = getattr(module, name)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Cannot load {recipe.implementation!r}, named in {recipe.file}: {located(error)}.") from error
+    return found

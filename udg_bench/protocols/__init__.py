@@ -1,0 +1,1 @@
+"""Planners: from a protocol to the cells of its table. They train nothing."""

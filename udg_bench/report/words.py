@@ -1,0 +1,26 @@
+"""Short phrases for the terminal."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length, limit in (("s", 1, 90), ("min", 60, 90), ("h", 3600, 48)):
+        if seconds / length < limit:
+            return f"{max(seconds / length, 1):.{int(unit == 'h')}f} {unit}"
+    return f"{seconds / 86400:,.0f} days"
+
+
+def value_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def row_name(record: Mapping[str, Any]) -> str:
+    """The method, with the overrides that make it a variant."""
+    changes = ", ".join(f"{key}={value_text(value)}" for key, value in record["variant"].items())
+    return record["method"] + (f" [{changes}]" if changes else "")

@@ -1,0 +1,40 @@
+"""Telling a user what a plan will do."""
+
+from collections import Counter
+
+from udg_bench.report.words import duration, plural, row_name
+from udg_bench.runner.pending import Pending
+from udg_bench.runner.plan import Plan
+
+
+def describe_plan(plan: Plan, pending: Pending, seconds: float) -> list[str]:
+    space, spec = plan.space, plan.space.start.spec
+    dataset, hardware = space.dataset, space.device.describe()
+    data = f"{len(dataset.samples):,} {'SYNTHETIC ' * dataset.synthetic}images of {len(dataset.classes)} classes"
+    where = hardware["name"] if space.device.is_cuda else f"CPU, {plural(hardware['threads'], 'thread')}"
+    rows = dict.fromkeys(row_name(entry.description) for entry in plan.entries)
+    lines = {
+        "protocol": f"{plan.protocol.name}, {data}",
+        "methods": "; ".join(rows) or "none",
+        "preset": plan.preset.name + (f" ({plan.preset_reason})" if plan.preset_reason else ""),
+        "backbone": f"{spec.name}, {spec.image_size} px, {spec.pooling} pooling, init {space.start.init}",
+        "device": f"{where}, {space.device.precision}",
+        "pretrain": f"{len(pending.pretrainings)} to run, {pending.cached_pretrainings} cached",
+        "score": f"{plural(len(plan.entries), 'cell')}: {len(pending.scorings)} to run, {len(pending.cached)} cached",
+        "time": f"about {duration(seconds)}" if pending.pretrainings or pending.scorings else "nothing to compute",
+        "records": str(plan.results.root / "runs") if plan.results else "not kept (give --results DIR to keep them)",
+    }
+    if pending.pretrainings:
+        steps = sorted({job.training.steps for job in pending.pretrainings})
+        span = f"{steps[0]:,}" + (f" to {steps[-1]:,}" if len(steps) > 1 else "")
+        lines["pretrain"] += f"; {span} steps of {pending.pretrainings[0].training.batch_size} images each"
+    if evaluators := Counter(scoring.cell.evaluator for scoring in pending.scorings):
+        lines["score"] += "; " + ", ".join(f"{count} {name}" for name, count in evaluators.items())
+    if plan.recorded:
+        lines["score"] += f"; {len(plan.recorded)} more already have a record"
+    if pending.outdated:
+        lines["note"] = (
+            f"{plural(pending.outdated, 'job')} must run again only because source code changed; "
+            "--accept-old-code reuses the earlier results"
+        )
+    return [f"{name:<9} {text}" for name, text in lines.items()]

@@ -1,0 +1,92 @@
+"""One cell and seed of a run, and the record that it leaves."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from udg_bench.config import field_names
+from udg_bench.hashing import digest, plain
+from udg_bench.recipes import Facts
+from udg_bench.runner.pretraining import Pretraining
+from udg_bench.runner.scoring import Scoring
+from udg_bench.store.cache import Artifact
+from udg_bench.store.records import RECORD_VERSION, Record
+
+_MEASURES = ("source_val_accuracy", "train_accuracy", "effective_rank")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    protocol: str
+    preset: str
+    pretraining: Pretraining
+    scoring: Scoring
+
+    @property
+    def title(self) -> str:
+        cell = self.scoring.cell
+        return f"{self.pretraining.row.recipe.name} for {cell.target} at {100 * cell.fraction:g}%, seed {self.scoring.seed}"
+
+    @cached_property
+    def description(self) -> Record:
+        """The part of the record that is known before anything runs."""
+        row, scoring, space = self.pretraining.row, self.scoring, self.scoring.space
+        dataset, start, cell = space.dataset, space.start, scoring.cell
+        settings = {"method": plain(row.config), **plain(row.settings)}
+        settings["backbone"] |= {"name": start.spec.name, "init": start.init}  # never a path
+        return {
+            "schema_version": RECORD_VERSION,
+            "method": row.recipe.name,
+            "variant": row.variant,
+            "protocol": self.protocol,
+            "dataset": dataset.name,
+            "synthetic": dataset.synthetic,
+            "data_sha256": dataset.sha256,
+            "data_departure": dataset.departure,
+            "n_classes": len(dataset.classes),
+            "preset": self.preset,
+            "backbone": start.spec.name,
+            "init": start.init,
+            "init_sha256": start.weights_sha256,
+            "pooling": start.spec.pooling,
+            "seed": scoring.seed,
+            "sources": list(cell.sources),
+            "target": cell.target,
+            "label_fraction": cell.fraction,
+            "evaluator": cell.evaluator,
+            "n_labeled": len(scoring.labelled),
+            "total": len(scoring.test),
+            "labels_sha256": scoring.labelled.sha256,
+            "facts": {name: getattr(row.recipe.table, name) for name in field_names(Facts)},
+            "settings": settings,
+            "encoder": plain(start.spec),
+        }
+
+    @cached_property
+    def cell_id(self) -> str:
+        """The same for every seed of a cell."""
+        per_seed = ("schema_version", "seed", "labels_sha256", "facts")
+        return digest({key: value for key, value in self.description.items() if key not in per_seed})
+
+    def record(self, encoder: Artifact, score: Artifact) -> Record:
+        score_address = self.scoring.address(encoder.info["encoder_id"])
+        codes = {"encoder": (encoder.code, self.pretraining.address.code), "score": (score.code, score_address.code)}
+        older = [name for name, (used, current) in codes.items() if used != current]
+        return {
+            **self.description,
+            "correct": score.info["correct"],
+            "accuracy": 100 * score.info["correct"] / len(self.scoring.test),
+            **{key: score.info[key] for key in _MEASURES},
+            "encoder_sha256": encoder.info["encoder_sha256"],
+            "encoder_id": encoder.info["encoder_id"],
+            "pretraining": _job(encoder, ("encoder_id", "encoder_sha256")),
+            "evaluation": _job(score, ("correct", *_MEASURES)),
+            "older_code": older,
+            "created": max(encoder.created, score.created),
+            "cell_id": self.cell_id,
+            "id": digest([self.cell_id, self.scoring.seed, score_address.key, encoder.code, score.code, older]),
+        }
+
+
+def _job(artifact: Artifact, lifted: tuple[str, ...]) -> dict[str, Any]:
+    return {**{key: value for key, value in artifact.info.items() if key not in lifted}, "code_sha256": artifact.code}

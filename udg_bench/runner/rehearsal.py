@@ -1,0 +1,145 @@
+"""A few steps of each kind of work on noise, before any training.
+
+They show how long the run will take, and expose settings that cannot work while nothing is lost yet.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from udg_bench.data.pixels import ImageRows, Pixels
+from udg_bench.data.sampler import Sources
+from udg_bench.errors import JobError, UserError
+from udg_bench.evaluation.features import extract
+from udg_bench.evaluation.finetune import Classifier
+from udg_bench.methods.base import Training
+from udg_bench.plugins import located
+from udg_bench.runner.pending import Pending
+from udg_bench.runner.pretraining import Pretraining, build_method, pretrain
+from udg_bench.runner.scoring import Scoring
+from udg_bench.runner.workspace import Workspace
+
+_TRIAL_SECONDS = 0.3
+_SMALLEST_BATCH = 2
+_DECODE_SECONDS = 0.001  # for one image of PACS's size
+_PROBE_SECONDS = 1e-6  # for each number in the labelled features
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    too_large: str = ""  # why the run would not fit in memory
+
+
+def noise(count: int, size: int) -> Pixels:
+    return np.random.default_rng(count).integers(0, 256, (count, 3, size, size), dtype=np.uint8)
+
+
+def rehearse(space: Workspace, pending: Pending) -> Estimate:
+    seconds = _DECODE_SECONDS * sum(map(len, space.pixels.missing(pending.pixels)))
+    too_large = ""
+    per_step: dict[str, float] = {}
+    for job in pending.pretrainings:
+        name = job.row.recipe.name
+        if name not in per_step:
+            try:
+                too_large = too_large or _memory_problem(job)
+                per_step[name] = _pretraining_step(job)
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
+            except Exception as error:
+                raise UserError(f"{name} fails on a trial step: {located(error)}.") from error
+        seconds += per_step[name] * job.training.steps
+    if not pending.scorings:
+        return Estimate(seconds, too_large)
+    encoder = space.start.encoder(0).to(space.device.where)
+    images = noise(128, encoder.image_size)
+    embedding = _step_seconds(lambda batch, steps: [extract(encoder, images[:batch]) for _ in range(steps)], 128) / 128
+    seconds += embedding * pending.feature_images
+    tuned = [scoring for scoring in pending.scorings if scoring.cell.evaluator == "finetune"]
+    tuning_step = _finetuning_step(tuned[0]) if tuned else 0.0
+    for scoring in pending.scorings:
+        if scoring in tuned:
+            seconds += tuning_step * scoring.settings.finetune.total_steps(len(scoring.labelled))
+            seconds += embedding * (len(scoring.labelled) + len(scoring.test) + len(scoring.validation))
+        else:
+            seconds += _PROBE_SECONDS * len(scoring.labelled) * space.start.width
+    return Estimate(seconds, too_large)
+
+
+def _step_seconds(run: Callable[[int, int], object], batch: int) -> float:
+    """Of one step at `batch`, from `run(batch, steps)` at the largest batch that is quick to try."""
+
+    def timed(size: int, steps: int) -> float:
+        began = time.perf_counter()
+        with suppress(JobError):  # a diverging loss is the real job's to report
+            run(size, steps)
+        return (time.perf_counter() - began) / steps
+
+    size = min(_SMALLEST_BATCH, batch)
+    timed(size, 1)  # the first call pays for loading kernels
+    seconds = timed(size, 1)
+    while size < batch and seconds < _TRIAL_SECONDS:
+        size = min(4 * size, batch)
+        seconds = timed(size, 1)
+    if (steps := min(int(_TRIAL_SECONDS / seconds), 8)) > 1:
+        seconds = timed(size, steps)
+    return seconds * batch / size
+
+
+def _trial(job: Pretraining, per_domain: int, steps: int) -> tuple[Training, Sources]:
+    sources = Sources([noise(per_domain, job.row.settings.backbone.decoded_size)] * len(job.sources))
+    return replace(job.training, domain_sizes=sources.sizes, batch_per_domain=per_domain, steps=steps), sources
+
+
+def _pretraining_step(job: Pretraining) -> float:
+    encoder = job.space.start.encoder(0)
+
+    def run(per_domain: int, steps: int) -> None:
+        training, sources = _trial(job, per_domain, steps)
+        pretrain(build_method(job.row, encoder, training), sources)
+
+    return _step_seconds(run, job.training.batch_per_domain)
+
+
+def _finetuning_step(scoring: Scoring) -> float:
+    job, encoder = scoring.finetune_job, scoring.space.start.encoder(0)
+
+    def run(batch: int, steps: int) -> None:
+        settings = replace(job.settings, batch=batch, epochs=1, min_steps=steps)
+        images = ImageRows([(noise(batch, scoring.settings.backbone.decoded_size), range(batch))])
+        Classifier(encoder, replace(job, settings=settings)).fit(images, np.zeros(batch, np.int64))
+
+    return _step_seconds(run, job.settings.batch)
+
+
+def _memory_problem(job: Pretraining) -> str:
+    """A GPU that runs out of memory raises an error. On the CPU the system kills the process without a word."""
+    if job.space.device.is_cuda or not hasattr(os, "sysconf"):
+        return ""
+    training, sources = _trial(job, _SMALLEST_BATCH, 1)
+    method = build_method(job.row, job.space.start.encoder(0), training)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in method.parameters()}
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), suppress(JobError):
+        pretrain(method, sources)
+    needed = sum(saved.values()) * job.training.batch_per_domain / _SMALLEST_BATCH
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed < installed:
+        return ""
+    return (
+        f"A step of {job.row.recipe.name} on {job.training.batch_size} images needs about {needed / 1e9:.0f} GB, and this "
+        f"machine has {installed / 1e9:.0f} GB. Choose --preset cpu, or lower budget.batch_per_domain with --set."
+    )

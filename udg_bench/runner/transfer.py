@@ -1,0 +1,108 @@
+"""Taking encoders and features out of udg-bench."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from udg_bench.data.folders import walk_images
+from udg_bench.data.pixels import CHUNK, decode_files, unreadable
+from udg_bench.errors import UserError, listing
+from udg_bench.evaluation.features import Features, extract
+from udg_bench.nn.encoder import Encoder
+from udg_bench.progress import Progress
+from udg_bench.runner.pretraining import ENCODER_FILE
+from udg_bench.store.cache import Cache
+from udg_bench.store.records import read_record
+
+_EXPORTED = "model.safetensors"
+
+
+def find_encoder(source: str | Path, cache: Cache) -> Encoder:
+    """From an exported folder, a record's file, or the start of a record's `encoder_id` or `encoder_sha256`."""
+    path, wanted = Path(source).expanduser(), str(source).lower()
+    if path.is_dir():
+        return Encoder.load(path / _EXPORTED)
+    if path.is_file() and path.suffix.lower() != ".json":
+        return Encoder.load(path)
+    if path.is_file():
+        wanted = str(read_record(path)["encoder_id"])
+    elif not re.fullmatch(r"[0-9a-f]{6,64}", wanted):
+        raise UserError(
+            f"{str(source)!r} is neither a record, an exported encoder nor 6 or more digits of an encoder_id."
+        )
+    found = {
+        info["encoder_id"]: folder
+        for folder, info in cache.survey("encoders")
+        if (info["encoder_id"].startswith(wanted) or info["encoder_sha256"].startswith(wanted)) and cache.open(folder)
+    }
+    if len(found) > 1:
+        raise UserError(f"{wanted} fits several encoders. Give one's encoder_id:{listing(list(found))}")
+    if not found:
+        raise UserError(
+            f"The cache {cache.root} holds no encoder {wanted[:12]}. Give the run's --cache, or repeat the run."
+        )
+    return Encoder.load(next(iter(found.values())) / ENCODER_FILE)
+
+
+def export(encoder: Encoder, folder: Path) -> None:
+    """A folder that `timm.create_model("local-dir:...", pretrained=True)` loads."""
+    spec = encoder.spec
+    preprocessing = {"input_size": [3, spec.image_size, spec.image_size], "mean": spec.mean, "std": spec.std}
+    preprocessing |= {"interpolation": "bicubic", "crop_pct": 1.0, "crop_mode": "squash", "num_classes": 0}
+    config = {
+        "architecture": spec.architecture,
+        "num_classes": 0,
+        "num_features": encoder.width,
+        "model_args": spec.arguments,
+        "pretrained_cfg": preprocessing,
+    }
+    if taken := [name for name in (_EXPORTED, "config.json") if (folder / name).exists()]:
+        raise UserError(f"{folder / taken[0]} already exists. Choose another --out.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as partial:
+            encoder.save(Path(partial, _EXPORTED))
+            Path(partial, "config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
+            for file in list(Path(partial).iterdir()):
+                shutil.move(file, folder)
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def embed_files(encoder: Encoder, files: Sequence[Path], progress: Progress) -> Features:
+    problems: list[str] = []
+    decoded = (sizes[0] for sizes in decode_files(files, [encoder.image_size], problems))
+    features, done = np.empty((len(files), encoder.width), np.float32), 0
+    with progress.task("embed", len(files)) as advance:
+        while chunk := list(islice(decoded, CHUNK)):
+            if not problems:  # otherwise only the list of unreadable files is still wanted
+                features[done : done + len(chunk)] = extract(encoder, np.stack(chunk))
+            done += len(chunk)
+            advance(done, "")
+        if problems:
+            raise unreadable(problems)
+    return features
+
+
+def embed_folder(encoder: Encoder, folder: Path, out: Path, progress: Progress) -> int:
+    """Write `features` (N, width) and `paths` (N,) to an .npz file, and return N."""
+    if out.exists():
+        raise UserError(f"{out} already exists. Choose another --out.")
+    files = list(walk_images(folder))
+    if not files:
+        raise UserError(f"There are no images in {folder}.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=out.parent) as partial:
+            paths = np.array([file.relative_to(folder).as_posix() for file in files])
+            np.savez(Path(partial, "out.npz"), features=embed_files(encoder, files, progress), paths=paths)
+            Path(partial, "out.npz").replace(out)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}.") from None
+    return len(files)

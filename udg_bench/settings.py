@@ -1,0 +1,101 @@
+"""Every setting that `--set` can change, apart from each method's own `Config`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from udg_bench.config import Count, Natural, Positive, Proper, Range, Share, Weight
+from udg_bench.errors import UserError
+
+MAX_IMAGE_SIZE = 1024
+Beta = Annotated[float, Range(0, 0.999999)]
+Evaluator = Literal["linear", "knn", "finetune"]
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    init: str
+    image_size: Annotated[int, Range(8, MAX_IMAGE_SIZE)]
+    # Side of the cached image that training crops are cut from, as a multiple of image_size.
+    oversample: Annotated[float, Range(1, 2)] = 1.0
+    # "auto": the mean of patch tokens from scratch, and the weights' own when imported.
+    pooling: Literal["auto", "mean", "token"] = "auto"
+    # Attention heads, which a weight file does not show. 0: the architecture's or the file's.
+    heads: Annotated[int, Range(0, 128)] = 0
+    # Input mean and deviation. "auto": what the weights expect, or ImageNet's. "half": 0.5 and 0.5.
+    normalization: Literal["auto", "imagenet", "half"] = "auto"
+
+    @property
+    def decoded_size(self) -> int:
+        return round(self.image_size * self.oversample)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The length of pretraining, in epochs or in steps. Setting one clears the other."""
+
+    batch_per_domain: Annotated[int, Range(2, 65536)]
+    epochs: Positive | None = None
+    steps: Count | None = None
+
+    def __post_init__(self) -> None:
+        if (self.epochs is None) == (self.steps is None):
+            raise UserError("Set either budget.epochs or budget.steps, not both.")
+
+    def total_steps(self, n_images: int, n_domains: int) -> int:
+        """An epoch is as many images as the sources hold."""
+        return self.steps or math.ceil((self.epochs or 0) * n_images / (self.batch_per_domain * n_domains))
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Linear warm-up, then a cosine to zero. Biases, norms and tokens get no weight decay."""
+
+    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    lr: Positive = 1e-3
+    # `lr` is meant per this many images and scales with the batch. 0: it is taken literally.
+    lr_batch: Natural = 0
+    weight_decay: Weight = 0.05
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    momentum: Beta = 0.9
+    warmup: Share = 0.04  # of all steps
+    schedule: Literal["cosine", "constant"] = "cosine"
+
+    def peak_lr(self, batch_size: int) -> float:
+        return self.lr * batch_size / self.lr_batch if self.lr_batch else self.lr
+
+
+@dataclass(frozen=True)
+class Labels:
+    split: Literal["train", "val"] = "train"
+
+
+@dataclass(frozen=True)
+class Linear:
+    c: Positive = 0.1  # inverse strength of the L2 penalty, as in scikit-learn
+
+
+@dataclass(frozen=True)
+class Finetune:
+    epochs: Count
+    min_steps: Count  # or 80 labels would get almost no training
+    batch: Annotated[int, Range(2, 65536)]
+    lr_scratch: Positive  # when the run began with random weights
+    lr_imported: Positive
+    weight_decay: Weight = 0.05
+    warmup: Share = 0.1
+    min_crop: Proper = 0.7
+
+    def total_steps(self, n_labels: int) -> int:
+        return max(self.min_steps, math.ceil(self.epochs * n_labels / self.batch))
+
+
+@dataclass(frozen=True)
+class Settings:
+    backbone: Backbone
+    budget: Budget
+    finetune: Finetune
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    labels: Labels = field(default_factory=Labels)
+    linear: Linear = field(default_factory=Linear)

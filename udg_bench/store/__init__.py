@@ -1,0 +1,1 @@
+"""The artifact cache and the result records."""

@@ -1,0 +1,132 @@
+"""A cache of folders, each named by a digest of all that determines it.
+
+An artifact is `<kind>/<key>/<code>/`: `key` covers its inputs and settings, and `code` the
+source that computed it. Keeping the two apart lets a run say that only the code changed.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import platformdirs
+from filelock import FileLock
+
+from udg_bench.errors import UserError
+from udg_bench.hashing import digest, file_digest
+
+MANIFEST = "artifact.json"
+ARTIFACT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Address:
+    kind: str
+    key: str
+    code: str
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    info: dict[str, Any]
+    code: str
+    created: str
+
+
+class Cache:
+    def __init__(self, root: str | Path | None = None) -> None:
+        chosen = root or os.environ.get("UDG_BENCH_CACHE") or platformdirs.user_cache_dir("udg-bench")
+        self.root = Path(chosen).expanduser()
+        self._verified: dict[Path, Artifact] = {}
+
+    def find(self, address: Address) -> Artifact | None:
+        """The artifact, unless it is absent or damaged."""
+        return self.open(self._folder(address))
+
+    def find_older(self, address: Address) -> Artifact | None:
+        """The newest artifact that differs from the address in its code alone."""
+        folder = self._folder(address)
+        others = (self.open(other) for other in folder.parent.glob("*") if other != folder and not other.suffix)
+        return max(filter(None, others), key=lambda artifact: artifact.created, default=None)
+
+    def fetch(self, address: Address, build: Callable[[Path], dict[str, Any]]) -> Artifact:
+        """The artifact, built if need be: `build` fills a folder and returns facts to keep."""
+        if found := self.find(address):
+            return found
+        folder = self._folder(address)
+        with self.writing():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                return self.find(address) or self._build(address, folder, build)
+
+    @contextmanager
+    def scratch_file(self) -> Iterator[IO[bytes]]:
+        """A temporary file on the cache's disk, which is larger than most temporary folders."""
+        with self.writing(), TemporaryFile(dir=self.root) as file:
+            yield file
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a full or read-only disk into one message."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to the cache {self.root}: {error.strerror or error}. "
+                "Choose a writable folder with room, using --cache."
+            ) from error
+
+    def survey(self, kind: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Each artifact's folder and facts, without checking its files."""
+        for path in sorted(self.root.glob(f"{kind}/*/*/{MANIFEST}")):
+            if not path.parent.suffix and (manifest := _read_manifest(path.parent)):
+                yield path.parent, manifest["info"]
+
+    def open(self, folder: Path) -> Artifact | None:
+        if folder not in self._verified:
+            manifest = _read_manifest(folder)
+            try:
+                if not manifest or any(file_digest(folder / name) != sha for name, sha in manifest["files"].items()):
+                    return None
+            except OSError:
+                return None
+            self._verified[folder] = Artifact(folder, manifest["info"], manifest["code"], manifest["created"])
+        return self._verified[folder]
+
+    def _folder(self, address: Address) -> Path:
+        return self.root / address.kind / address.key[:32] / address.code[:16]
+
+    def _build(self, address: Address, folder: Path, build: Callable[[Path], dict[str, Any]]) -> Artifact:
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            info = json.loads(json.dumps(build(partial)))
+            files = {p.relative_to(partial).as_posix(): file_digest(p) for p in partial.rglob("*") if p.is_file()}
+            created = datetime.now(UTC).isoformat(timespec="milliseconds")
+            body = {"code": address.code, "created": created, "info": info, "files": files}
+            manifest = {"schema_version": ARTIFACT_VERSION, "sha256": digest(body), **body}
+            (partial / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+            shutil.rmtree(folder, ignore_errors=True)  # a damaged copy
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        self._verified[folder] = Artifact(folder, info, address.code, created)
+        return self._verified[folder]
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest: dict[str, Any] = dict(json.loads((folder / MANIFEST).read_bytes()))
+        known = manifest.pop("schema_version") == ARTIFACT_VERSION
+        return manifest if known and manifest.pop("sha256") == digest(manifest) else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None

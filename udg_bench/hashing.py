@@ -4,12 +4,14 @@ import ast
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).resolve().parent
+IMPORTED_AT = time.time()
 
 
 def plain(value: Any) -> Any:
@@ -46,9 +48,8 @@ def package_digest(*parts: str) -> str:
     return code_digest(file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path]))
 
 
-def with_local_imports(file: Path, roots: Iterable[Path], within: Iterable[Path]) -> set[Path]:
-    """A file and all that it imports from the folders `within`, looking modules up in `roots`."""
-    roots, within = list(roots), [folder.resolve() for folder in within]
+def with_local_imports(file: Path, roots: list[Path], is_local: Callable[[Path], bool]) -> set[Path]:
+    """A file and all the local files that it imports, looking modules up in `roots`."""
     found: set[Path] = set()
     waiting = [file.resolve()]
     while waiting:
@@ -66,7 +67,7 @@ def with_local_imports(file: Path, roots: Iterable[Path], within: Iterable[Path]
                 continue
             for base in bases:
                 for module in modules:
-                    waiting += [p for p in _module_files(base, module) if any(map(p.is_relative_to, within))]
+                    waiting += filter(is_local, _module_files(base, module))
     return found
 
 

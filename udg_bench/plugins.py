@@ -1,11 +1,13 @@
 """Running users' code: plug-in files, installed packages and the classes that recipes name."""
 
 import importlib
+import os
 import re
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +21,9 @@ C = TypeVar("C", bound=type)
 # Every call of `register_method` in this process, by the module that made it.
 REGISTERED: dict[str, list[MethodRecipe]] = {}
 FILE_MODULE = "udg_bench_plugin_"
+FRESH: set[Path] = set()  # files that each run reads again, so that what runs is what is on disk
+_NEIGHBOURS: dict[str, Path] = {}  # modules that plug-in files imported from their own folders
+_LIBRARIES = ("udg_bench", "torch", "timm", "lightly", "numpy", "importlib")
 
 
 def check_name(name: str) -> None:
@@ -53,22 +58,15 @@ def located(error: BaseException) -> str:
     """An exception on one line, with the last place in the user's own code that it passed."""
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    libraries = tuple(str(Path(sys.modules[name].__file__ or "").parent) for name in _LIBRARIES if name in sys.modules)
+    packages = [sys.modules[name].__path__[0] + os.sep for name in _LIBRARIES if name in sys.modules]
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        frame
-        for frame in frames
-        if not frame.filename.startswith((*libraries, "<frozen", str(Path(traceback.__file__).parent / "importlib")))
-    ]
+    own = [frame for frame in frames if not frame.filename.startswith((*packages, "<frozen"))]
     text = str(error).rstrip(".") if isinstance(error, UserError) else describe(error)
     return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if own else text
 
 
-_LIBRARIES = ("udg_bench", "torch", "timm", "lightly", "numpy")
-
-
 def run_file(path: Path) -> types.ModuleType:
-    """Run a Python file afresh as a module. It may import files that lie beside it."""
+    """Run a Python file as a module. It and the files that it imports from beside it are read afresh."""
     if not path.is_file():
         raise UserError("no such file")
     path = path.resolve()
@@ -76,11 +74,35 @@ def run_file(path: Path) -> types.ModuleType:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up
     REGISTERED.pop(module.__name__, None)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    # Compiled from the bytes, since cached bytecode misses an edit made within the same second.
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
+    with _neighbours_importable(path.parent):
+        # Compiled from the bytes, since cached bytecode misses an edit made within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
+    FRESH.add(path)
     return module
+
+
+@contextmanager
+def _neighbours_importable(folder: Path) -> Iterator[None]:
+    for name, file in list(_NEIGHBOURS.items()):
+        if file.is_relative_to(folder) or (folder / f"{name}.py").exists():
+            sys.modules.pop(name, None)
+            del _NEIGHBOURS[name]
+    before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))  # for imports inside functions
+        for name in set(sys.modules) - before:
+            file, top = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""), name.partition(".")[0]
+            if top != "udg_bench" and (file == folder / f"{top}.py" or file.is_relative_to(folder / top)):
+                _NEIGHBOURS[name] = file
+                FRESH.add(file.resolve())
 
 
 def load_class(recipe: MethodRecipe) -> type:

@@ -53,8 +53,9 @@ class Encoder(nn.Module):
         arguments = dict(spec.arguments)
         if spec.norm_eps is not None:
             arguments["norm_layer"] = partial(nn.LayerNorm, eps=spec.norm_eps)
-        self.backbone: Any = timm.create_model(spec.architecture, num_classes=0, **arguments)
-        self.width: int = self.backbone.num_features
+        backbone: Any = timm.create_model(spec.architecture, num_classes=0, **arguments)
+        self.backbone = backbone
+        self.width: int = backbone.num_features
         self.image_size = spec.image_size
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)

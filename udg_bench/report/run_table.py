@@ -25,7 +25,7 @@ def _spread(by_seed: "pd.Series[float]", seeds: int) -> str:
 
 def _over_targets(rows: pd.DataFrame, column: str, targets: Sequence[str]) -> "pd.Series[float]":
     """For each seed, the mean over targets; missing where a target is."""
-    grid = rows.pivot(index="seed", columns="target", values=column).reindex(columns=targets).astype(float)
+    grid = rows.pivot(index="seed", columns="target", values=column).reindex(columns=list(targets)).astype(float)
     return grid.mean(axis=1, skipna=False)
 
 

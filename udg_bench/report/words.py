@@ -23,4 +23,4 @@ def value_text(value: Any) -> str:
 def row_name(record: Mapping[str, Any]) -> str:
     """The method, with the overrides that make it a variant."""
     changes = ", ".join(f"{key}={value_text(value)}" for key, value in record["variant"].items())
-    return record["method"] + (f" [{changes}]" if changes else "")
+    return str(record["method"]) + (f" [{changes}]" if changes else "")

@@ -18,8 +18,8 @@ from udg_bench.runner.rehearsal import noise
 from udg_bench.runner.resolve import Row
 from udg_bench.runner.start import Start
 
-_DOMAIN_SIZES = (24, 20, 16)
-_STEPS, _BATCH_PER_DOMAIN = 3, 4
+_DOMAIN_SIZES = (96, 80, 64)
+_STEPS = 3
 
 
 class CheckFailedError(Exception):
@@ -54,7 +54,8 @@ class Checks:
         size = row.settings.backbone.decoded_size
         self._sources = Sources([noise(count, size) for count in _DOMAIN_SIZES])
         self._images = torch.from_numpy(noise(6, start.spec.image_size)) / 255
-        self._run = Training(_DOMAIN_SIZES, _STEPS, _BATCH_PER_DOMAIN, 0, row.settings.optimizer, Device.choose("cpu"))
+        per_domain = row.settings.budget.batch_per_domain
+        self._run = Training(_DOMAIN_SIZES, _STEPS, per_domain, 0, row.settings.optimizer, Device.choose("cpu"))
 
     def run(self) -> Iterator[Verdict]:
         checks: dict[str, Callable[[], None]] = {

@@ -3,13 +3,15 @@
 import sys
 import sysconfig
 import uuid
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
 
-from udg_bench.hashing import PACKAGE, code_digest, digest, package_digest, with_local_imports
+from udg_bench import plugins
+from udg_bench.hashing import IMPORTED_AT, PACKAGE, code_digest, digest, package_digest, with_local_imports
 
 _SHARED = ("data", "nn", "engine", "settings.py")
-_LIBRARIES = ("udg_bench", "torch", "abc", "builtins", "typing")
+_LIBRARIES = ("torch", "abc", "builtins", "typing")
+_BUILT_IN = PACKAGE / "methods"
 
 
 def scoring_code() -> str:
@@ -20,24 +22,28 @@ def features_code() -> str:
     return package_digest("data/decode.py", "nn/encoder.py", "evaluation/features.py")
 
 
-@cache
 def method_code(cls: type) -> str:
-    """The method with its local imports, and the shared code that trains it."""
-    built_in = PACKAGE / "methods"
-    files, loose = with_local_imports(built_in / "base.py", [PACKAGE.parent], [built_in]), []
+    """The method with its local imports, and the shared code that trains it.
+
+    Where the files do not show what will run, the digest is new every time and nothing is reused:
+    a class typed into a notebook, or a module that was edited after Python imported it.
+    """
+    files: set[Path] = set()
     for base in cls.__mro__:
-        top = base.__module__.partition(".")[0]
-        file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
-        if top in _LIBRARIES and not file.is_relative_to(built_in):
+        if base.__module__.partition(".")[0] in _LIBRARIES:
             continue
+        file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "").resolve()
         if file.suffix != ".py" or not file.is_file():
-            # A class typed into a notebook may use any global there, so its results last only as long as it does.
-            loose.append(uuid.uuid4().hex)
-            continue
-        file = file.resolve()
+            return uuid.uuid4().hex
         root = file.parents[base.__module__.count(".") + (file.name == "__init__.py")]
-        # Beside an installed package lie all the other libraries, which are not its local imports.
-        installed = root in {Path(folder).resolve() for folder in sysconfig.get_paths().values()}
-        own = built_in if top == "udg_bench" else (root / top if file.parent != root else file) if installed else root
-        files |= with_local_imports(file, [root, PACKAGE.parent], [built_in, own])
-    return digest([code_digest(files), loose, package_digest(*_SHARED, "runner/pretraining.py")])
+        files |= with_local_imports(file, [root, PACKAGE.parent], _locality(file, root))
+    if any(file.stat().st_mtime > IMPORTED_AT for file in files - plugins.FRESH if not file.is_relative_to(PACKAGE)):
+        return uuid.uuid4().hex
+    return digest([code_digest(files), package_digest(*_SHARED, "runner/pretraining.py")])
+
+
+def _locality(file: Path, root: Path) -> Callable[[Path], bool]:
+    """Whether a file that `file` imports is part of its method. Other installed libraries are not."""
+    installed = root in {Path(folder).resolve() for folder in sysconfig.get_paths().values()}
+    own = root / file.relative_to(root).parts[0] if installed else root
+    return lambda path: path.is_relative_to(_BUILT_IN if path.is_relative_to(PACKAGE) else own)

@@ -17,7 +17,6 @@ from udg_bench.errors import JobError
 from udg_bench.hashing import digest
 from udg_bench.methods.base import Method, Training
 from udg_bench.nn.encoder import Encoder
-from udg_bench.runner.code import method_code
 from udg_bench.runner.resolve import Row
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Address, Artifact
@@ -94,7 +93,7 @@ class Pretraining:
                 key["name"] = (
                     row.recipe.name
                 )  # two users' classes may share a name, and are not each other's older code
-        return Address("encoders", digest(key), method_code(row.cls))
+        return Address("encoders", digest(key), row.code)
 
     def pixel_needs(self) -> list[tuple[Shard, int]]:
         return [(shard, self.row.settings.backbone.decoded_size) for shard in self.shards if self.row.pretrains]

@@ -24,8 +24,8 @@ class Entry:
 
     @property
     def title(self) -> str:
-        cell = self.scoring.cell
-        return f"{self.pretraining.row.recipe.name} for {cell.target} at {100 * cell.fraction:g}%, seed {self.scoring.seed}"
+        method, cell = self.pretraining.row.recipe.name, self.scoring.cell
+        return f"{method} for {cell.target} at {100 * cell.fraction:g}%, seed {self.scoring.seed}"
 
     @cached_property
     def description(self) -> Record:

@@ -48,13 +48,13 @@ def rehearse(space: Workspace, pending: Pending) -> Estimate:
     for job in pending.pretrainings:
         name = job.row.recipe.name
         if name not in per_step:
+            _check_builds(job)
             try:
                 too_large = too_large or _memory_problem(job)
                 per_step[name] = _pretraining_step(job)
-            except UserError as error:
-                raise UserError(f"{name}: {error}") from None
-            except Exception as error:
-                raise UserError(f"{name} fails on a trial step: {located(error)}.") from error
+            except Exception as error:  # it may only need more images than a trial has; the real job will tell
+                space.progress.warn(f"The time leaves out {name}, which fails on a trial step: {located(error)}.")
+                per_step[name] = 0.0
         seconds += per_step[name] * job.training.steps
     if not pending.scorings:
         return Estimate(seconds, too_large)
@@ -71,6 +71,15 @@ def rehearse(space: Workspace, pending: Pending) -> Estimate:
         else:
             seconds += _PROBE_SECONDS * len(scoring.labelled) * space.start.width
     return Estimate(seconds, too_large)
+
+
+def _check_builds(job: Pretraining) -> None:
+    try:
+        build_method(job.row, job.space.start.encoder(0), job.training)
+    except UserError as error:
+        raise UserError(f"{job.row.recipe.name}: {error}") from None
+    except Exception as error:
+        raise UserError(f"{job.row.recipe.name} cannot be built: {located(error)}.") from error
 
 
 def _step_seconds(run: Callable[[int, int], object], batch: int) -> float:
@@ -140,6 +149,7 @@ def _memory_problem(job: Pretraining) -> str:
     if needed < installed:
         return ""
     return (
-        f"A step of {job.row.recipe.name} on {job.training.batch_size} images needs about {needed / 1e9:.0f} GB, and this "
-        f"machine has {installed / 1e9:.0f} GB. Choose --preset cpu, or lower budget.batch_per_domain with --set."
+        f"A step of {job.row.recipe.name} on {job.training.batch_size} images needs about {needed / 1e9:.0f} GB, "
+        f"and this machine has {installed / 1e9:.0f} GB. "
+        "Choose --preset cpu, or lower budget.batch_per_domain with --set."
     )

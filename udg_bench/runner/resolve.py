@@ -12,6 +12,7 @@ from udg_bench.methods.base import Method
 from udg_bench.methods.no_pretrain import NoPretrain
 from udg_bench.plugins import load_class, located
 from udg_bench.recipes import Layer, MethodRecipe, Preset
+from udg_bench.runner.code import method_code
 from udg_bench.settings import Backbone, Settings
 
 SECTIONS = {name: field_names(cls) for name, cls in get_type_hints(Settings).items()}
@@ -27,6 +28,7 @@ class Row:
     config: Any
     settings: Settings
     variant: dict[str, Any]
+    code: str  # the digest of its source
 
     @property
     def pretrains(self) -> bool:
@@ -123,6 +125,5 @@ def resolve_row(
         raise UserError(f"The Config of {recipe.name} cannot be built from plain values: {located(error)}.") from error
     # The backbone and its weights are columns of their own in every table.
     keys = sorted(set(applied) - {"backbone.name", "backbone.init"})
-    return Row(
-        recipe, cls, config, settings, {key: values[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
-    )
+    variant = {key: values[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
+    return Row(recipe, cls, config, settings, variant, method_code(cls))

@@ -53,8 +53,15 @@ def find_encoder(source: str | Path, cache: Cache) -> Encoder:
 def export(encoder: Encoder, folder: Path) -> None:
     """A folder that `timm.create_model("local-dir:...", pretrained=True)` loads."""
     spec = encoder.spec
-    preprocessing = {"input_size": [3, spec.image_size, spec.image_size], "mean": spec.mean, "std": spec.std}
-    preprocessing |= {"interpolation": "bicubic", "crop_pct": 1.0, "crop_mode": "squash", "num_classes": 0}
+    preprocessing = {
+        "input_size": [3, spec.image_size, spec.image_size],
+        "mean": spec.mean,
+        "std": spec.std,
+        "interpolation": "bicubic",
+        "crop_pct": 1.0,
+        "crop_mode": "squash",
+        "num_classes": 0,
+    }
     config = {
         "architecture": spec.architecture,
         "num_classes": 0,

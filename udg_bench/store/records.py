@@ -13,9 +13,10 @@ from udg_bench.errors import UserError
 RECORD_VERSION = 1
 Record = dict[str, Any]
 _REQUIRED = (
-    "method variant protocol dataset data_sha256 preset backbone init seed sources target label_fraction evaluator "
-    "n_labeled correct total encoder_sha256 source_val_accuracy id cell_id encoder_id created"
-).split()
+    *("method", "variant", "protocol", "dataset", "data_sha256", "preset", "backbone", "init", "seed", "sources"),
+    *("target", "label_fraction", "evaluator", "n_labeled", "correct", "total", "accuracy", "source_val_accuracy"),
+    *("encoder_sha256", "encoder_id", "facts", "older_code", "created", "cell_id", "id"),
+)
 
 
 def read_record(path: Path) -> Record:
@@ -47,7 +48,7 @@ class Results:
 
     def write(self, record: Record) -> Path:
         name = f"{record['target']}-{100 * record['label_fraction']:g}-{record['evaluator']}-s{record['seed']}"
-        path = self.root / "runs" / record["protocol"] / record["method"] / f"{name}-{record['id'][:12]}.json"
+        path: Path = self.root / "runs" / record["protocol"] / record["method"] / f"{name}-{record['id'][:12]}.json"
         partial = path.with_suffix(f".{os.getpid()}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

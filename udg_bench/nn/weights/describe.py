@@ -18,7 +18,7 @@ from udg_bench.settings import Backbone
 _SIZE_ARGUMENTS = ("embed_dim", "depth", "patch_size")
 # The timm arguments that a config file may set. Others, such as checkpoint_path, reach outside the file.
 _KNOWN_ARGUMENTS = (*_SIZE_ARGUMENTS, "num_heads", "mlp_ratio", "qkv_bias", "init_values", "global_pool", "fc_norm")
-_IGNORED_ARGUMENTS = ("img_size", "num_classes", "drop_rate", "drop_path_rate")
+_IGNORED_ARGUMENTS = ("img_size", "in_chans", "num_classes", "drop_rate", "drop_path_rate")
 _VIT_SMALL_WIDTH, _MOCO_SMALL_HEADS = 384, 12
 
 

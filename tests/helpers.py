@@ -1,0 +1,57 @@
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+
+from udg_bench import registry
+from udg_bench.data.sampler import Sources
+from udg_bench.engine.device import Device
+from udg_bench.methods.base import Training
+from udg_bench.progress import Progress
+from udg_bench.runner.plan import resolve_rows
+from udg_bench.runner.pretraining import build_method
+from udg_bench.runner.request import Request
+
+ALL_METHODS = [name for name, recipe in registry.Methods().recipes.items() if recipe.origin == "built-in"]
+PRETRAINING = [name for name in ALL_METHODS if name not in ("erm", "no-pretrain")]
+ONE_CELL = ("--targets=neon", "--fractions=5")
+CPU = Device.choose("cpu")
+
+
+def make_method(
+    name, n_domains=3, per_domain=2, steps=3, seed=0, device=CPU, preset="smoke", overrides=None, **request
+):
+    """A method as a run would build it, and sources of smooth noise for it."""
+    asked = Request((name,), "", overrides=overrides or {}, **request)
+    start, (row,) = resolve_rows(asked, registry.preset_chain(preset), Progress())
+    size, generator = row.settings.backbone.decoded_size, torch.Generator().manual_seed(1)
+    coarse = [torch.rand(5 + domain, 3, 6, 6, generator=generator) for domain in range(n_domains)]
+    sources = Sources(
+        [(255 * torch.nn.functional.interpolate(x, size, mode="bilinear")).byte().numpy() for x in coarse]
+    )
+    run = Training(sources.sizes, steps, per_domain, seed, row.settings.optimizer, device)
+    return build_method(row, start.encoder(seed), run), sources
+
+
+def outputs_of(module):
+    """A list that collects what a module returns, as float64 arrays."""
+    seen = []
+    module.register_forward_hook(lambda _, __, output: seen.append(output.detach().double().numpy()))
+    return seen
+
+
+def png_bytes(seed, size=12):
+    buffer = io.BytesIO()
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size, size, 3), dtype=np.uint8)).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def refused(result, *words):
+    """One message that names the cause, a non-zero exit, and no training."""
+    assert result.exit_code != 0
+    assert result.stdout == ""
+    assert result.stderr.count("Error:") >= 1 and "Traceback" not in result.stderr
+    assert "loss" not in result.stderr.partition("Error:")[0]
+    for word in words:
+        assert word in result.stderr, result.stderr

@@ -1,0 +1,108 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ONE_CELL, refused
+
+RUN = ("run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--device=cpu")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--method=dimea"], "Did you mean 'dimae'?"),
+        (["--method=mocov3"], "Did you mean 'moco-v3'?"),
+        (["--method=,"], "empty"),
+        (["--protocol=pacs_cross"], "Did you mean 'pacs-cross'?"),
+        (["--preset=smok"], "Did you mean 'smoke'?"),
+        (["--targets=neno"], "Did you mean 'neon'?"),
+        (["--evaluator=fine-tune"], "Did you mean 'finetune'?"),
+        (["--backbone=resnet-18"], "Did you mean 'resnet18'?"),
+        (["--backbone=resnet18.a1_in1", "--method=byol"], "Did you mean 'resnet18.a1_in1k'?"),
+        (["--backbone=convnext_tiny"], "neither a plain ViT nor a ResNet"),
+        (["--backbone=resnet18"], "dimae needs a ViT"),
+        (["--backbone=vit_w32_d1_h5_p8"], "Cannot build the backbone"),
+        (["--backbone=vit_w32_d1_h2_p14"], "backbone.image_size=42"),
+        (["--backbone=vit_w99999_d1_h1_p8"], "limits"),
+        (["--set=mask_ration=0.5"], "Did you mean 'method.mask_ratio'?"),
+        (["--set=epochs=3"], "Did you mean 'budget.epochs'?"),
+        (["--set=mask_ratio=1.5"], "strictly between 0 and 1"),
+        (["--set=mask_ratio=0.99"], "0 of 16 patches visible"),
+        (["--set=decoder_heads=5"], "multiple of method.decoder_heads"),
+        (["--set=optimizer.lr=nan"], "must be a number"),
+        (["--set=optimizer.lr=-1"], "above 0"),
+        (["--set=optimizer.betas=0.9"], "list of 2"),
+        (["--set=budget.steps=2.5"], "whole number"),
+        (["--set=budget.steps=2", "--set=budget.epochs=2"], "not both"),
+        (["--set=budget.steps=2", "--set=budget.steps=3"], "two values"),
+        (["--set=budget.steps"], "key=value"),
+        (["--set=optimizer.lr=1", "--method=no-pretrain"], "no effect"),
+        (["--set=labels.split=val", "--protocol=demo-in-domain"], "must not fit on that split"),
+        (["--fractions=0"], "above 0 and at most 100"),
+        (["--fractions=150"], "above 0 and at most 100"),
+        (["--seeds=-1"], "whole number"),
+        (["--device=cuda:99"], "CUDA devices"),
+        (["--init=imagenet"], "has no ImageNet weights"),
+        (["--init=imagenet", "--backbone=vit_small_patch14_dinov2"], "are not ImageNet's"),
+        (["--init=absent.pth"], "No weights at 'absent.pth'"),
+        (["--missing"], "--results"),
+        (["--results=a-file/out"], "Cannot write records"),
+        (["--cache=a-file/cache"], "Cannot write to the cache"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_training(cli, arguments, words):
+    Path("a-file").touch()
+    refused(cli(*RUN, *arguments), words)
+    assert not Path("cache/encoders").exists()
+
+
+@pytest.mark.skipif(not hasattr(os, "sysconf"), reason="the size of memory is unknown here")
+def test_a_batch_that_cannot_fit_in_memory_is_refused(cli, monkeypatch):
+    sysconf = os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: 250_000 if name == "SC_PHYS_PAGES" else sysconf(name))
+    refused(cli(*RUN, *ONE_CELL, "--set=budget.batch_per_domain=65536"), "needs about", "budget.batch_per_domain")
+
+
+def test_an_override_labels_only_the_methods_that_have_it(records):
+    done = records(*ONE_CELL, "--method=mae,no-pretrain", "--set", "mask_ratio=0.5", "--set", "optimizer.betas=0.8,0.9")
+    assert [record["variant"] for record in done] == [{"method.mask_ratio": 0.5, "optimizer.betas": [0.8, 0.9]}, {}]
+
+
+def test_all_leaves_out_what_a_resnet_cannot_run_and_says_so(records):
+    planned = records(*ONE_CELL, "--method=all", "--backbone=resnet10t", "--dry-run", "--set=budget.batch_per_domain=2")
+    assert len(planned) == 10 and "dimae needs a ViT" in records.stderr
+
+
+def test_lists(cli):
+    names = {
+        what: {item["name"]: item for item in json.loads(cli("list", what, "--json").stdout)}
+        for what in ("methods", "protocols", "presets", "datasets")
+    }
+    assert [name for name, item in names["methods"].items() if item["reconstructed"]] == [
+        "deepall-mi-aet",
+        "deepall-mi-rotnet",
+        "diul",
+    ]
+    assert {"pacs-cross", "pacs-in-domain", "demo-cross", "demo-in-domain"} <= set(names["protocols"])
+    assert {"smoke", "cpu", "paper"} <= set(names["presets"]) and names["datasets"]["demo"]["synthetic"]
+    assert all(name in cli("list", what).stdout for what, items in names.items() for name in items)
+    assert cli("list", "methods").stdout.count("reconstructed") == 3
+
+
+def test_settings_shows_the_published_defaults_at_the_paper_preset(cli):
+    values = json.loads(cli("settings", "moco-v2", "--preset=paper", "--backbone=resnet18", "--json").stdout)
+    published = {"method.negatives": 65536, "method.momentum": 0.999, "optimizer.name": "sgd", "optimizer.lr": 0.03}
+    assert values.items() >= published.items()
+    assert "method.mask_ratio" in cli("settings", "dimae").stdout
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["list", "methods"], ["list", "protocols"]])
+def test_help_and_list_do_not_import_torch(arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "udg_bench", *arguments], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "click" in imported and not {"torch", "pandas"} & imported

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from udg_bench.nn.stylemix import other_domain_weights, style_mix
+
+
+def literal_style_mix(images, lam, mu):
+    """Eqs. 1 and 2 as printed: a full transform and an inverse for each image and style."""
+    n = lam.shape[1]
+    mixed = np.zeros_like(images)
+    for position, x in enumerate(images):
+        for i in range(n):
+            if i == position % n:
+                continue
+            aux = images[position - position % n + i]
+            amplitude = lam[position, i] * np.abs(np.fft.fft2(aux)) + (1 - lam[position, i]) * np.abs(np.fft.fft2(x))
+            v_i = np.fft.ifft2(amplitude * np.exp(1j * np.angle(np.fft.fft2(x)))).real
+            mixed[position] += mu[position, i] * v_i
+    return mixed.clip(0, 1)
+
+
+@given(st.integers(2, 6), st.integers(1, 3), st.integers(4, 17), st.integers(4, 17), st.integers(0, 999))
+def test_folded_mix_equals_the_literal_equations(n_domains, groups, height, width, seed):
+    generator = torch.Generator().manual_seed(seed)
+    images = torch.rand(groups * n_domains, 3, height, width, generator=generator)
+    lam = torch.rand(len(images), n_domains, generator=generator)
+    mu = other_domain_weights(torch.rand(len(images), n_domains, generator=generator))
+    expected = literal_style_mix(images.double().numpy(), lam.numpy(), mu.numpy())
+    np.testing.assert_allclose(style_mix(images, lam, mu), expected, atol=1e-5)
+    assert np.abs(expected - images.numpy()).max() > 1e-3
+
+
+def test_mu_is_flat_dirichlet_over_the_other_domains():
+    mu = other_domain_weights(torch.rand(4000, 4, generator=torch.Generator().manual_seed(0)))
+    assert torch.allclose(mu.sum(dim=1), torch.ones(4000))
+    assert all((mu[d::4, d] == 0).all() for d in range(4))
+    assert stats.kstest(mu[0::4, 2], stats.beta(1, 2).cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize("level", [0.0, 1.0])
+def test_flat_images_stay_finite(level):
+    images = torch.cat([torch.full((1, 3, 8, 8), level), torch.rand(1, 3, 8, 8)])
+    mixed = style_mix(images, torch.full((2, 2), 0.5), other_domain_weights(torch.zeros(2, 2)))
+    np.testing.assert_allclose(
+        mixed, literal_style_mix(images.double().numpy(), np.full((2, 2), 0.5), 1 - np.eye(2)), atol=1e-5
+    )

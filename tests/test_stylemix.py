@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from udg_bench.nn.mixes import mix
 from udg_bench.nn.stylemix import other_domain_weights, style_mix
 
 
@@ -48,3 +49,47 @@ def test_flat_images_stay_finite(level):
     np.testing.assert_allclose(
         mixed, literal_style_mix(images.double().numpy(), np.full((2, 2), 0.5), 1 - np.eye(2)), atol=1e-5
     )
+
+
+def mixed(kind, n_domains=4, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+
+    def rand(*shape):
+        return torch.rand(2 * n_domains, *shape, generator=generator)
+
+    images, lam, mu = rand(3, 32, 32), rand(n_domains), other_domain_weights(rand(n_domains))
+    return mix(kind, images, lam, mu, rand).numpy(), images.double().numpy(), lam.numpy(), mu.numpy()
+
+
+def single_views(images, lam):
+    """(domain, B, 3, H, W): Eq. 1's v_i. An image's own domain gives zeros."""
+    return np.stack([literal_style_mix(images, lam, np.tile(row, (len(images), 1))) for row in np.eye(lam.shape[1])])
+
+
+def test_mixup_mixes_pixels_with_the_style_mixs_weights():
+    view, images, lam, mu = mixed("mixup")
+    for position, x in enumerate(images):
+        group = images[position - position % 4 :][:4]
+        expected = sum(mu[position, i] * (lam[position, i] * group[i] + (1 - lam[position, i]) * x) for i in range(4))
+        np.testing.assert_allclose(view[position], expected, atol=1e-6)
+    assert np.array_equal(*mixed("none")[:2])
+
+
+def test_style_transfer_is_one_view_of_another_domain():
+    view, images, lam, mu = mixed("style-transfer")
+    np.testing.assert_allclose(view, single_views(images, lam)[mu.argmax(axis=1), range(8)], atol=1e-5)
+
+
+def test_stylecut_pastes_boxes_of_the_style_views():
+    view, images, lam, mu = mixed("cp-stylecut", n_domains=3)
+    origin = np.abs(single_views(images, lam) - view).max(axis=2) < 1e-5  # (domain, B, H, W)
+    assert origin.any(axis=0).all()
+    np.testing.assert_allclose(origin.mean(axis=(2, 3)).T, mu, atol=0.04)
+
+
+def test_cutmix_pastes_a_square_of_the_donor():
+    view, images, lam, mu = mixed("cutmix", n_domains=2)
+    for position, x in enumerate(images):
+        pasted = (view[position] == images[position ^ 1]).all(axis=0)
+        assert (view[position] == x).all(axis=0)[~pasted].all()
+        assert pasted.sum() == pasted.any(axis=0).sum() ** 2 == round(32 * (mu * lam)[position].sum() ** 0.5) ** 2

@@ -7,6 +7,7 @@ clipped to [0, 1]; and masking, decoders and crops are MAE's.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,16 @@ from torch.nn import functional as F
 from udg_bench.config import Share
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
-from udg_bench.nn.stylemix import other_domain_weights, style_mix
+from udg_bench.nn.mixes import Mix, mix
+from udg_bench.nn.stylemix import other_domain_weights
 
 
 @dataclass(frozen=True)
 class DiMAEConfig(AutoencoderConfig):
     normalize_patches: bool = False  # it would remove the style that the decoders must restore
     max_lambda: Share = 1.0  # lambda ~ U(0, max_lambda)
+    mix: Mix = "cp-stylemix"  # the others are the ablations of Tables 5 and 6
+    decoders: Literal["per-domain", "shared"] = "per-domain"  # Table 7
 
 
 class DiMAE(MAE):
@@ -29,13 +33,14 @@ class DiMAE(MAE):
     config: DiMAEConfig
 
     def build_decoders(self) -> None:
-        self.decoders = nn.ModuleList(self.new_decoder() for _ in range(self.run.n_domains))
+        count = self.run.n_domains if self.config.decoders == "per-domain" else 1
+        self.decoders = nn.ModuleList(self.new_decoder() for _ in range(count))
 
     def prepare(self, batch: Batch) -> None:
         """Step 1 (Eqs. 1 and 2): add the style-mixed view v beside the image x."""
         lam = self.config.max_lambda * batch.rand(self.run.n_domains)
         mu = other_domain_weights(batch.rand(self.run.n_domains))
-        batch.views.append(style_mix(batch.views[0], lam, mu))
+        batch.views.append(mix(self.config.mix, batch.views[0], lam, mu, batch.rand))
 
     def image_losses(self, batch: Batch) -> Tensor:
         """(B,): each image's reconstruction error."""
@@ -44,7 +49,7 @@ class DiMAE(MAE):
         # Step 2 (Eq. 3): the content of the visible patches of v.
         z = self.encoder.encode_visible(v, visible)  # (B, prefix + V, D)
         # Step 3 (Eq. 4): decoder j reconstructs the images of domain j, which are every n-th of the batch.
-        n = self.run.n_domains
+        n = len(self.decoders)
         by_domain = [decoder(z[j::n], visible[j::n], masked[j::n]) for j, decoder in enumerate(self.decoders)]
         predicted = torch.stack(by_domain, dim=1).flatten(0, 1)  # (B, M, 3 * patch * patch)
         # Step 4 (Eq. 5): compare with the masked patches of x, the image before mixing.

@@ -1,7 +1,11 @@
 import json
 import os
 import sys
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -9,7 +13,9 @@ from hypothesis import settings
 
 from udg_bench import plugins
 from udg_bench.cli import main
-from udg_bench.data import demo, pacs, pacs_download
+from udg_bench.data import demo, domainnet_download, pacs_download
+from udg_bench.data.folders import locate
+from udg_bench.recipes import DATASETS
 from udg_bench.store.cache import Cache
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -19,12 +25,13 @@ USERS_DATA = Path(os.environ["UDG_BENCH_DATA"]).resolve() if os.environ.get("UDG
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own working folder and an empty cache, and knows no address to get PACS from."""
+    """Each test has its own working folder and an empty cache, and knows no address to download data from."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("UDG_BENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("UDG_BENCH_DATA", raising=False)
     monkeypatch.delenv("UDG_BENCH_TRACEBACK", raising=False)
-    monkeypatch.setattr(pacs_download, "SOURCES", ())
+    for module, name in ((pacs_download, "REMOTE"), (domainnet_download, "REMOTE"), (domainnet_download, "LISTS")):
+        monkeypatch.setattr(module, name, replace(getattr(module, name), sources=()))
     monkeypatch.setattr(plugins, "REGISTERED", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -37,7 +44,7 @@ def demo_data(tmp_path_factory):
 @pytest.fixture
 def quick_demo(demo_data, monkeypatch):
     """The demo's images, drawn once for all tests. Nothing else is shared."""
-    monkeypatch.setattr(demo, "load", lambda cache: demo_data)
+    monkeypatch.setattr(demo, "load", lambda cache, classes: demo_data.of_classes(classes))
 
 
 @pytest.fixture
@@ -65,7 +72,43 @@ def records(cli):
 
 @pytest.fixture(scope="session")
 def real_pacs():
-    root = USERS_DATA and USERS_DATA.is_dir() and pacs.locate(USERS_DATA)
+    root = USERS_DATA and USERS_DATA.is_dir() and locate(USERS_DATA, "pacs", DATASETS["pacs"].domains)
     if not root:
         pytest.skip("needs PACS: point UDG_BENCH_DATA at a copy")
     return root
+
+
+@pytest.fixture(scope="session")
+def domainnet_lists():
+    if not (USERS_DATA and (USERS_DATA / "domainnet-20-lists").is_dir()):
+        pytest.skip("needs DomainNet's lists in $UDG_BENCH_DATA/domainnet-20-lists")
+    return USERS_DATA / "domainnet-20-lists"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A web server on the loopback address. It serves `pages`, and hangs up at byte `cuts[name]` of one."""
+    state = SimpleNamespace(pages={}, cuts={}, asked=[], ranges=True)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path[1:]
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if state.ranges else 0
+            state.asked.append((name, start))
+            body = state.pages.get(name, b"")
+            self.send_response(404 if name not in state.pages else 206 if start else 200)
+            self.send_header("Content-Type", "text/html" if body.startswith(b"<html") else "application/octet-stream")
+            self.send_header("Content-Length", str(len(body) - start))
+            self.end_headers()
+            self.wfile.write(body[start : state.cuts.get(name)])
+
+        def log_message(self, *args):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        state.url = f"http://127.0.0.1:{httpd.server_port}/"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield state
+        httpd.shutdown()

@@ -1,6 +1,11 @@
+import hashlib
 import io
+import zipfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import torch
 from PIL import Image
 
@@ -9,9 +14,9 @@ from udg_bench.data.sampler import Sources
 from udg_bench.engine.device import Device
 from udg_bench.methods.base import Training
 from udg_bench.progress import Progress
-from udg_bench.runner.plan import resolve_rows
 from udg_bench.runner.pretraining import build_method
 from udg_bench.runner.request import Request
+from udg_bench.runner.rows import Rows
 
 ALL_METHODS = [name for name, recipe in registry.Methods().recipes.items() if recipe.origin == "built-in"]
 PRETRAINING = [name for name in ALL_METHODS if name not in ("erm", "no-pretrain")]
@@ -24,7 +29,7 @@ def make_method(
 ):
     """A method as a run would build it, and sources of smooth noise for it."""
     asked = Request((name,), "", overrides=overrides or {}, **request)
-    start, (row,) = resolve_rows(asked, registry.preset_chain(preset), Progress())
+    start, (row,) = Rows(asked, registry.preset_chain(preset), Progress()).resolve()
     size, generator = row.settings.backbone.decoded_size, torch.Generator().manual_seed(1)
     coarse = [torch.rand(5 + domain, 3, 6, 6, generator=generator) for domain in range(n_domains)]
     sources = Sources(
@@ -55,3 +60,31 @@ def refused(result, *words):
     assert "loss" not in result.stderr.partition("Error:")[0]
     for word in words:
         assert word in result.stderr, result.stderr
+
+
+def write(files, folder):
+    for name, data in files.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(data)
+    return Path(folder)
+
+
+def as_zip(files, prefix=""):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, data in files.items():
+            archive.writestr(zipfile.ZipInfo(prefix + path), data)
+    return buffer.getvalue()
+
+
+def as_parquet(rows):
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer)
+    return buffer.getvalue()
+
+
+def served(file, server, name, body):
+    """A remote file, moved to the test server, where it is expected to hold `body`."""
+    server.pages[name] = body
+    facts = {"size": len(body), "sha256": hashlib.sha256(body).hexdigest()} if file.sha256 else {}
+    return replace(file, url=server.url + name, **facts)

@@ -10,7 +10,8 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from udg_bench.data.pixels import ImageRows
 from udg_bench.evaluation import probes
-from udg_bench.evaluation.features import effective_rank, extract
+from udg_bench.evaluation.diagnostics import domain_accuracy, effective_rank
+from udg_bench.evaluation.features import extract
 from udg_bench.evaluation.finetune import Classifier, FinetuneJob
 from udg_bench.runner.rehearsal import noise
 from udg_bench.settings import Finetune
@@ -62,6 +63,15 @@ def test_effective_rank_counts_equal_directions_and_sees_collapse():
     five = np.vstack([np.eye(8)[:5], -np.eye(8)[:5]]).astype(np.float32) + 4
     assert effective_rank(five) == pytest.approx(5)
     assert effective_rank(np.full((10, 8), 0.3, np.float32)) == 0
+
+
+def test_domain_accuracy_is_chance_for_invariant_features_whatever_the_domains_sizes():
+    rng = np.random.default_rng(0)
+    alike = [rng.normal(size=(count, 200)).astype(np.float32) for count in (5000, 600, 900)]
+    assert domain_accuracy(alike) == pytest.approx(100 / 3, abs=6)
+    assert domain_accuracy([part + domain for domain, part in enumerate(alike)]) > 99
+    assert domain_accuracy([np.ones_like(part) for part in alike]) == pytest.approx(100 / 3)
+    assert domain_accuracy(alike[:1]) is None
 
 
 def test_a_frozen_resnet_is_unchanged_and_ignores_the_batch():

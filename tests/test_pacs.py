@@ -1,24 +1,17 @@
 """Finding, splitting and downloading PACS. Most tests use a miniature with a split table of its own."""
 
 import hashlib
-import io
 import shutil
-import threading
-import zipfile
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from helpers import png_bytes, refused
+from helpers import as_parquet, as_zip, png_bytes, refused, served, write
 
 from udg_bench.data import pacs, pacs_download, pacs_split
-from udg_bench.data.pacs_download import SOURCES
-from udg_bench.errors import UserError
-from udg_bench.progress import Progress
-from udg_bench.store.cache import Cache
+from udg_bench.data.folders import locate
+from udg_bench.data.pacs_download import REMOTE
 
 DOMAINS = ("photo", "art_painting", "cartoon", "sketch")
 CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
@@ -28,6 +21,7 @@ COUNTS = {
     "cartoon": (2344, 77, 355, 697, 6870),
     "sketch": (3929, 64, 284, 555, 5446),
 }
+ZIP_ROOT = "Homework3-PACS-d586a6c/PACS/"
 PACS_RUN = ("run", "--method=dimae", "--protocol=pacs-cross", "--preset=smoke")
 
 
@@ -80,13 +74,6 @@ def mini(monkeypatch):
     return files
 
 
-def write(files, folder):
-    for name, data in files.items():
-        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-        Path(folder, name).write_bytes(data)
-    return Path(folder)
-
-
 @pytest.mark.parametrize("layout", ["", "PACS", "pacs/images", "PACS/kfold", "archive/pacs_data/pacs_data"])
 def test_every_layout_with_its_litter_reads_like_the_clean_copy(mini, layout):
     clean = pacs.load(write(mini, "clean"))
@@ -98,7 +85,7 @@ def test_every_layout_with_its_litter_reads_like_the_clean_copy(mini, layout):
     write(respelt | dict.fromkeys(litter, b"x"), Path("my données", layout))
     for decoy in ("__MACOSX/PACS", "archive/dct2_images/dct2_images"):
         write(dict.fromkeys(mini, png_bytes(0)), Path("my données", decoy))
-    found = pacs.load(pacs.locate(Path("my données")))
+    found = pacs.load(locate(Path("my données"), "pacs", DOMAINS))
     assert (found.sha256, found.departure) == (clean.sha256, "")
 
 
@@ -134,99 +121,68 @@ def test_every_unreadable_image_is_named_before_training(cli, mini):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    """Serves `pages[name] = (body, announced length)` on the loopback address."""
-    pages, asked = {}, []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            body, length = pages.get(self.path, (b"", 0))
-            self.send_response(200 if self.path in pages else 404)
-            self.send_header("Content-Length", str(length))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *args):
-            pass
-
-    def offer(parquet, *served):
-        pages.update({name: page for name, page in zip(("/first", "/second"), served, strict=False) if page})
-        base = f"http://127.0.0.1:{httpd.server_port}"
-        first = replace(
-            SOURCES[0], url=f"{base}/first", max_bytes=len(parquet), sha256=hashlib.sha256(parquet).hexdigest()
-        )
-        monkeypatch.setattr(pacs_download, "SOURCES", (first, replace(SOURCES[1], url=f"{base}/second")))
-        return asked
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield offer
-        httpd.shutdown()
-
-
-def as_parquet(files):
+def offered(mini, server, monkeypatch):
+    """Both sources of the miniature, intact, on the test server."""
     rows = [
         {"image": {"bytes": data, "path": name}, "domain": domain, "label": CLASSES.index(label)}
-        for path, data in files.items()
+        for path, data in mini.items()
         for domain, label, name in [path.split("/")]
     ]
-    buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer)
-    return buffer.getvalue()
+    archive = as_zip(mini | {"../../escape.png": b"x", "photo/dog/../../../escape.png": b"x"}, ZIP_ROOT)
+    sources = (
+        [served(REMOTE.sources[0][0], server, "first", as_parquet(rows))],
+        [served(REMOTE.sources[1][0], server, "second", archive)],
+    )
+    monkeypatch.setattr(pacs_download, "REMOTE", replace(REMOTE, sources=sources))
+    return server
 
 
-def as_zip(files):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for path, data in files.items():
-            archive.writestr(f"Homework3-PACS-d586a6c/PACS/{path}", data)
-    return buffer.getvalue()
+def assert_got(result, mini):
+    assert result.exit_code == 0, result.stderr
+    assert pacs.load(Path(result.stdout.strip())).sha256 == pacs.load(write(mini, "own")).sha256
+    assert not list(Path().rglob("escape.png")) and not list(Path().rglob("*.part"))
 
 
-def whole(body):
-    return body, len(body)
-
-
-def test_a_run_without_a_copy_downloads_one_once(records, mini, server):
-    asked = server(as_parquet(mini), whole(as_parquet(mini)))
+def test_a_run_without_a_copy_downloads_one_once(records, mini, offered):
     options = ("--protocol=pacs-cross", "--targets=photo", "--fractions=5")
-    downloaded = records(*options)
-    assert downloaded == records(*options) == records(*options, "--data", write(mini, "own"))
-    assert asked == ["/first"]
+    assert records(*options) == records(*options) == records(*options, "--data", write(mini, "own"))
+    assert offered.asked == [("first", 0)]
 
 
-@pytest.mark.parametrize("fault", ["404", "html", "half", "too long"])
-def test_a_failed_source_gives_way_to_the_next(mini, server, fault):
-    parquet = as_parquet(mini)
-    first = {
-        "404": None,
-        "html": whole(b"<html>"),
-        "half": (parquet[:999], len(parquet)),
-        "too long": whole(parquet + b"x"),
-    }
-    asked = server(parquet, first[fault], whole(as_zip(mini | {"../../escape.png": b"x"})))
-    assert pacs.load(pacs_download.fetch(Cache(), Progress())).sha256 == pacs.load(write(mini, "own")).sha256
-    assert asked == ["/first", "/second"] and not list(Path().rglob("escape.png"))
+@pytest.mark.parametrize("fault", ["404", "html", "half", "altered", "too long"])
+def test_a_failed_source_gives_way_to_the_next(cli, mini, offered, fault):
+    whole = offered.pages.pop("first")
+    bodies = {"html": b"<html>", "half": whole[:999], "altered": whole[::-1], "too long": whole + b"x"}
+    offered.pages |= {"first": bodies[fault]} if fault in bodies else {}
+    assert_got(cli("data", "get", "pacs"), mini)
+    assert offered.asked == [("first", 0), ("second", 0)]
 
 
-@pytest.mark.parametrize("fault", ["html", "altered", "incomplete"])
-def test_when_every_source_fails_nothing_looks_complete(cli, mini, server, fault):
-    second = {
-        "html": b"<html>",
-        "altered": as_zip(mini | {"photo/dog/pic_0.png": png_bytes(999)}),
-        "incomplete": as_zip(dict(list(mini.items())[1:])),
-    }
-    server(as_parquet(mini), whole(b"<html>"), whole(second[fault]))
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_download_goes_on_where_it_stopped(cli, mini, offered, ranges):
+    offered.cuts["first"], offered.ranges = 5000, ranges
+    del offered.pages["second"]
+    refused(cli("data", "get", "pacs"), "broke off after 5,000 bytes")
+    offered.cuts.clear()
+    assert_got(cli("data", "get", "pacs"), mini)
+    assert offered.asked[-1] == ("first", 5000 * ranges)
+
+
+@pytest.mark.parametrize("fault", ["no archive", "altered", "incomplete"])
+def test_when_every_source_fails_nothing_looks_complete(cli, mini, offered, fault):
+    offered.pages["first"] = offered.pages["first"][::-1]
+    offered.pages["second"] = {
+        "no archive": b"sorry",
+        "altered": as_zip(mini | {"photo/dog/pic_0.png": png_bytes(999)}, ZIP_ROOT),
+        "incomplete": as_zip(dict(list(mini.items())[1:]), ZIP_ROOT),
+    }[fault]
     refused(cli(*PACS_RUN), "Cannot download PACS", "--data DIR", "/first: its checksum is wrong", "/second")
     assert [path for path in Path("cache").rglob("*") if path.is_file() and path.suffix != ".lock"] == []
 
 
-def test_offline_means_no_request(mini, server, monkeypatch):
-    asked = server(as_parquet(mini), whole(as_parquet(mini)))
+def test_being_offline_or_out_of_space_stops_before_any_request(cli, offered, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**8))
+    refused(cli("data", "get", "pacs"), "needs 0.3 GB", "has 0.1 GB")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with pytest.raises(UserError, match="--data DIR"):
-        pacs_download.fetch(Cache(), Progress())
-    assert asked == []
+    refused(cli("data", "get", "pacs"), "HF_HUB_OFFLINE", "--data DIR")
+    assert offered.asked == []

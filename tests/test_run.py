@@ -20,8 +20,8 @@ import udg_bench
 from udg_bench.data import demo
 from udg_bench.data.dataset import Dataset
 from udg_bench.hashing import file_digest
-from udg_bench.report.run_table import run_table
-from udg_bench.runner import pretraining, resolve, scoring
+from udg_bench.report.run_table import accuracy_table
+from udg_bench.runner import frozen, pretraining, resolve, scoring
 
 
 def outcome(records):
@@ -29,7 +29,7 @@ def outcome(records):
 
 
 def use(monkeypatch, dataset, samples):
-    monkeypatch.setattr(demo, "load", lambda cache: Dataset("demo", dataset.domains, samples, synthetic=True))
+    monkeypatch.setattr(demo, "load", lambda cache, classes: Dataset("demo", dataset.domains, samples, synthetic=True))
 
 
 def with_noise(sample, seed):
@@ -97,9 +97,9 @@ def test_four_pretrainings_serve_sixteen_cells_and_a_rerun_computes_nothing(reco
 
 
 def test_features_are_extracted_once_and_erm_shares_no_pretrains_jobs(records, monkeypatch):
-    extracted, extract = [], scoring.extract
+    extracted, extract = [], frozen.extract
     monkeypatch.setattr(
-        scoring, "extract", lambda encoder, images, advance: extracted.append(len(images)) or extract(encoder, images)
+        frozen, "extract", lambda encoder, images, advance: extracted.append(len(images)) or extract(encoder, images)
     )
     done = records("--method=no-pretrain,erm", "--fractions=1,5,10")
     assert sum(extracted) == 1500 and "24 cells: 20 to run" in records.stderr
@@ -212,7 +212,7 @@ def test_the_table_shows_every_cell_and_says_the_data_is_synthetic(cli, records)
     printed = cli(
         "run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--device=cpu", "--fractions=1,10"
     )
-    rows = [line.split()[1:6] for line in printed.stdout.splitlines() if line.startswith("  dimae")]
+    rows = [line.split()[1:6] for line in printed.stdout.splitlines() if line.startswith("  dimae")][:2]
     for row, fraction in zip(rows, (0.01, 0.1), strict=True):
         scores = [record["accuracy"] for record in done if record["label_fraction"] == fraction]
         assert row == [f"{score:.1f}" for score in [*scores, np.mean(scores)]]
@@ -226,7 +226,7 @@ def test_the_table_gives_sample_deviations_and_no_mean_over_a_hole(records):
         base | {"target": target, "seed": seed, "accuracy": 70.0 + 2 * seed} for target in "ab" for seed in range(3)
     ]
     holed = [base | {"method": "other", "target": "a", "accuracy": 50.0}]
-    _, first, second, mean, *_ = (list(column.cells)[1:] for column in run_table(full + holed, "ab", 3).columns)
+    _, first, second, mean, *_ = (list(column.cells)[1:] for column in accuracy_table(full + holed, "ab", 3).columns)
     assert (first, second, mean) == (["72.0 ± 2.0", "50.0 (n=1)"], ["72.0 ± 2.0", "-"], ["72.0 ± 2.0", "-"])
 
 

@@ -17,7 +17,7 @@ from udg_bench.store.cache import Cache
 
 def run(
     method: str | Iterable[str],
-    protocol: str,
+    protocol: str | Path,
     *,
     preset: str | None = None,
     seeds: int | Iterable[int] = 0,
@@ -32,6 +32,7 @@ def run(
     results: str | Path | None = None,
     plugins: str | Path | Iterable[str | Path] = (),
     device: str = "auto",
+    skip_unreadable: bool = False,
     missing: bool = False,
     accept_old_code: bool = False,
     quiet: bool = False,
@@ -43,7 +44,7 @@ def run(
     """
     request = parse.Request(
         methods=parse.names(method, "methods"),
-        protocol=protocol,
+        protocol=str(protocol),
         preset=preset,
         seeds=parse.seeds(seeds),
         targets=parse.names(targets, "targets"),
@@ -57,6 +58,7 @@ def run(
         results=results,
         plugins=(plugins,) if isinstance(plugins, str | Path) else tuple(plugins),
         device=device,
+        skip_unreadable=skip_unreadable,
         missing=missing,
         accept_old_code=accept_old_code,
     )

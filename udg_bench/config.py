@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import math
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,15 +47,16 @@ Proper = Annotated[float, Range(0, 1, strict=True)]
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def read_text(path: Path) -> str:
-    """A small text file, whichever encoding and line ends its editor chose."""
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """A text file, whichever encoding and line ends its editor chose."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
+            size = os.fstat(file.fileno()).st_size
+            raw = file.read(max_bytes + 1) if size <= max_bytes else b""
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > MAX_TEXT_BYTES:
-        raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
+    if max(size, len(raw)) > max_bytes:
+        raise UserError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif b"\0" in raw[:2]:

@@ -49,29 +49,72 @@ class MethodRecipe:
 
 
 @dataclass(frozen=True)
-class Protocol:
-    name: str
-    description: str
-    kind: Literal["cross-domain", "in-domain", "development"]
-    dataset: Literal["pacs", "demo"]
-    domains: tuple[str, ...]
-    fractions: tuple[Percent, ...]
-    finetune_from: Percent | None = None  # below it, and without it, the linear probe
-    preset: str | None = None  # taken when the user names none
+class Axis:
+    """One setting of an ablation, and the values that it takes."""
+
+    key: str
+    values: tuple[Any, ...]
+    labels: tuple[str, ...] = ()  # the table's names for the values
+    title: str = ""
 
 
 @dataclass(frozen=True)
-class Preset:
-    name: str
-    description: str
-    extends: str | None = None  # its settings apply first, and so do methods' settings for it
-    keep_records: bool = True  # in ./results, when the user names no folder
+class Ablation:
+    rows: Axis | None = None
+    columns: Axis | None = None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a preset sets."""
+
     backbone: dict[str, Any] = field(default_factory=dict)
     budget: dict[str, Any] = field(default_factory=dict)
     finetune: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Preset(Sizes):
+    name: str
+    description: str = ""
+    extends: str | None = None  # its settings apply first, and so do methods' settings for it
+    keep_records: bool = True  # in ./results, when the user names no folder
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    description: str = ""
+    kind: Literal["cross-domain", "in-domain", "development"] = "cross-domain"
+    dataset: Literal["folder", "pacs", "domainnet", "demo"] = "folder"
+    data: str | None = None  # as --data, relative to the protocol's file
+    sources: tuple[str, ...] = ()  # none: every domain but the target
+    targets: tuple[str, ...] = ()  # none: every other domain. --targets replaces them
+    classes: tuple[str, ...] = ()  # none: all
+    fractions: tuple[Percent, ...] = ()  # none: 1, 5, 10 and 100 across domains, and otherwise 100
+    finetune_from: Percent | None = None  # not set: 10 across domains, and otherwise never
+    evaluator: Evaluator | None = None  # for every fraction
+    method: str | None = None  # taken when the user names none
+    preset: str | None = None  # likewise
+    presets: dict[str, Sizes] = field(default_factory=dict)  # what this protocol changes in a preset
+    ablation: Ablation | None = None
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    description: str
+    domains: tuple[str, ...] = ()
+
+
 DATASETS = {
-    "pacs": "PACS (Li et al., ICCV 2017): 9,991 images of 7 classes in 4 domains, with the official split.",
-    "demo": "Synthetic: 5 shapes drawn in 4 styles, generated on first use.",
+    "pacs": DataFacts(
+        "PACS (Li et al., ICCV 2017): 9,991 images of 7 classes in 4 domains, with the official split.",
+        ("photo", "art_painting", "cartoon", "sketch"),
+    ),
+    "domainnet": DataFacts(
+        "DomainNet (Peng et al., ICCV 2019): 20 classes of the cleaned release, in 6 domains.",
+        ("clipart", "infograph", "painting", "quickdraw", "real", "sketch"),
+    ),
+    "demo": DataFacts("Synthetic: 5 shapes in 4 styles, drawn on first use.", ("poster", "pencil", "neon", "mosaic")),
+    "folder": DataFacts("Your own: <domain>/<class>/<image>, or a CSV of path, domain and label."),
 }

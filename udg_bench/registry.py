@@ -42,6 +42,23 @@ def lookup(what: str, name: str, known: dict[str, T]) -> T:
     return known[name]
 
 
+def protocol(name: str) -> Protocol:
+    """A built-in protocol, or a user's TOML file."""
+    path, built_in = Path(name).expanduser(), protocols()
+    if name in built_in or not (path.suffix.lower() == ".toml" or path.is_file()):
+        return lookup("protocol", name, built_in)
+    table = read_recipe(path)
+    try:
+        own = build(Protocol, {"name": path.stem, **table})
+        for preset in (*own.presets, *filter(None, [own.preset])):
+            lookup("preset", preset, presets())
+        if built_in.get(own.name, own) != own:
+            raise UserError(f"{own.name} is a built-in protocol, and their records would mix. Rename the file.")
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return replace(own, data=str(path.parent / Path(own.data.replace("\\", "/")).expanduser())) if own.data else own
+
+
 def preset_chain(name: str) -> list[Preset]:
     """A preset after those that it extends."""
     preset = lookup("preset", name, presets())

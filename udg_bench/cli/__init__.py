@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from udg_bench.cli import authoring, listing, run, transfer
+from udg_bench.cli import authoring, data, listing, plot, run, transfer
 from udg_bench.errors import UserError
 
 
@@ -40,5 +40,7 @@ for command in (
     authoring.check_method,
     transfer.export,
     transfer.embed,
+    data.data,
+    plot.plot,
 ):
     main.add_command(command)

@@ -54,9 +54,9 @@ def check_method(name: str, plugins: tuple[str, ...], backbone: str | None, assi
 
     from udg_bench.cli.terminal import Terminal
     from udg_bench.runner.checks import Checks
-    from udg_bench.runner.plan import resolve_rows
+    from udg_bench.runner.rows import Rows
 
-    start, rows = resolve_rows(request, registry.preset_chain("smoke"), Terminal())
+    start, rows = Rows(request, registry.preset_chain("smoke"), Terminal()).resolve()
     failed = 0
     for row in rows:
         click.echo(f"{row.recipe.name} on {start.spec.name}")

@@ -49,7 +49,7 @@ def list_(what: str, plugins: tuple[str, ...], as_json: bool) -> None:
     if what == "methods":
         items = _methods(plugins)
     elif what == "datasets":
-        items = [{"name": name, "description": text, "synthetic": name == "demo"} for name, text in DATASETS.items()]
+        items = [{"name": name, **asdict(facts), "synthetic": name == "demo"} for name, facts in DATASETS.items()]
     else:
         items = [
             asdict(item) for item in (registry.protocols() if what == "protocols" else registry.presets()).values()

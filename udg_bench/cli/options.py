@@ -1,6 +1,13 @@
 """Options that several commands take."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
+
+from udg_bench.runner import request as parse
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 backbone = click.option(
     "--backbone", metavar="NAME", help="A timm ViT or ResNet, or a sized ViT such as vit_w96_d3_h3_p8."
@@ -12,9 +19,58 @@ overrides = click.option(
     multiple=True,
     help="Change a setting; `udg-bench settings` lists them.",
 )
+data = click.option("--data", metavar="DIR", help="The data set, or a folder that holds it. [default: $UDG_BENCH_DATA]")
 cache = click.option("--cache", metavar="DIR", help="[default: $UDG_BENCH_CACHE, or the user's cache folder]")
 plugins = click.option(
     "--plugin", "plugins", metavar="FILE", multiple=True, help="A Python file that registers a method."
 )
 device = click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+
+_PRETRAINING = (
+    click.option(
+        "--method", metavar="NAME[,NAME...]|all", help="See `udg-bench list methods`. Ablations name their own."
+    ),
+    click.option("--protocol", required=True, metavar="NAME|FILE", help="See `udg-bench list protocols`."),
+    click.option(
+        "--preset", metavar="smoke|cpu|paper", help="Model size and budget. [default: paper on CUDA, else cpu]"
+    ),
+    click.option("--seeds", metavar="0,1,2", help="[default: 0]"),
+    click.option("--targets", metavar="A,B", help="[default: the protocol's]"),
+    backbone,
+    click.option(
+        "--init", metavar="scratch|imagenet|FILE|hf-hub:ID", help="The weights that every method starts from."
+    ),
+    overrides,
+    data,
+    cache,
+    plugins,
+    device,
+    click.option("--skip-unreadable", is_flag=True, help="Leave out images that cannot be read, and record how many."),
+    click.option("--accept-old-code", is_flag=True, help="Reuse cached results even if source code changed since."),
+)
+
+
+def pretraining(command: F) -> F:
+    """The options that choose a run's encoders. `request` reads them."""
+    for option in reversed(_PRETRAINING):
+        command = option(command)
+    return command
+
+
+def request(
+    method: str | None,
+    seeds: str | None,
+    targets: str | None,
+    assignments: tuple[str, ...],
+    fractions: str | None = None,
+    **others: Any,
+) -> parse.Request:
+    return parse.Request(
+        methods=parse.names(method, "methods"),
+        seeds=parse.seeds(seeds),
+        targets=parse.names(targets, "targets"),
+        percents=parse.percents(fractions),
+        overrides=parse.overrides(assignments),
+        **others,
+    )

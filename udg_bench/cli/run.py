@@ -9,52 +9,23 @@ import click
 
 from udg_bench import registry
 from udg_bench.cli import options
-from udg_bench.protocols.cells import plan_cells
-from udg_bench.runner import request as parse
 
 
 @click.command()
-@click.option("--method", required=True, metavar="NAME[,NAME...]|all", help="See `udg-bench list methods`.")
-@click.option("--protocol", required=True, metavar="NAME", help="See `udg-bench list protocols`.")
-@click.option("--preset", metavar="smoke|cpu|paper", help="Model size and budget. [default: paper on CUDA, else cpu]")
-@click.option("--seeds", metavar="0,1,2", help="[default: 0]")
-@click.option("--targets", metavar="A,B", help="[default: all]")
+@options.pretraining
 @click.option("--fractions", metavar="1,5", help="Labels, in per cent. [default: the protocol's]")
 @click.option("--evaluator", metavar="linear|knn|finetune", help="For every fraction, instead of the protocol's.")
-@options.backbone
-@click.option("--init", metavar="scratch|imagenet|FILE|hf-hub:ID", help="The weights that every method starts from.")
-@options.overrides
-@click.option("--data", metavar="DIR", help="The data set, or a folder that holds it. [default: $UDG_BENCH_DATA]")
-@options.cache
 @click.option("--results", metavar="DIR", help="For the records. [default: ./results; none for smoke and demo]")
-@options.plugins
-@options.device
 @click.option("--missing", is_flag=True, help="Skip the cells that already have a record.")
-@click.option("--accept-old-code", is_flag=True, help="Reuse cached results even if source code changed since.")
 @click.option("--dry-run", is_flag=True, help="Show what would run and how long it would take.")
 @options.as_json
-def run(
-    method: str,
-    seeds: str | None,
-    targets: str | None,
-    fractions: str | None,
-    assignments: tuple[str, ...],
-    as_json: bool,
-    **others: Any,
-) -> None:
+def run(as_json: bool, **chosen: Any) -> None:
     """Pretrain, score and print the table. Work that is cached is not done again."""
-    request = parse.Request(
-        methods=parse.names(method, "methods"),
-        seeds=parse.seeds(seeds),
-        targets=parse.names(targets, "targets"),
-        percents=parse.percents(fractions),
-        overrides=parse.overrides(assignments),
-        **others,
-    )
-    cells = plan_cells(registry.lookup("protocol", request.protocol, registry.protocols()), request.targets)
+    request = options.request(**chosen)
+    registry.protocol(request.protocol)  # a typing error should not wait for torch
 
-    from udg_bench.cli.terminal import Terminal, print_table
-    from udg_bench.report.run_table import footnotes, heading, run_table
+    from udg_bench.cli.terminal import Terminal, print_report
+    from udg_bench.report.run_table import report
     from udg_bench.runner.execute import run_request
 
     with redirect_stdout(sys.stderr):  # a method's own prints must not spoil the JSON
@@ -66,7 +37,5 @@ def run(
         click.echo("\n".join(outcome.overview))
     elif outcome.records:
         click.echo(err=True)
-        click.echo(heading(outcome.records, len(request.seeds)) + "\n")
-        print_table(run_table(outcome.records, list(dict.fromkeys(cell.target for cell in cells)), len(request.seeds)))
-        click.echo("\n" + "\n".join(footnotes(outcome.records)))
+        print_report(report(outcome.records, outcome.planned))
     outcome.raise_failures()

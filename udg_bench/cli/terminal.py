@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich import progress as bars
@@ -26,6 +26,16 @@ def print_table(table: Table, wrap: bool = False) -> None:
     """Without `wrap` the table keeps its width, since a number cut short would be a wrong one."""
     console = _console(False)
     _console(False, console.width if wrap and console.is_terminal else 1000).print(table)
+
+
+def print_report(parts: Iterable[str | Table]) -> None:
+    for number, part in enumerate(parts):
+        if number:
+            print()
+        if isinstance(part, str):
+            _console(False).print(part, soft_wrap=True)
+        else:
+            print_table(part)
 
 
 class Terminal(Progress):

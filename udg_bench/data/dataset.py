@@ -1,22 +1,26 @@
 """The index of a data set: which images exist, and their domain, class and split."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
+from udg_bench.errors import unknown
 from udg_bench.hashing import digest
 
-SPLITS = ("train", "val")
+UNLABELLED = "unlabelled"
+SPLITS = ("train", "val", UNLABELLED)
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
-    """Samples sort by content, so that no order depends on a path, a listing or a label."""
+    """A data set sorts its samples by content, so that no order depends on a path, a listing or a label."""
 
     sha256: str
-    label: str
+    label: str  # empty if the image has none
     domain: str
     split: str
     path: Path
@@ -41,19 +45,51 @@ class Shard:
 
 class Dataset:
     def __init__(
-        self, name: str, domains: Iterable[str], samples: Iterable[Sample], synthetic: bool = False, departure: str = ""
+        self,
+        name: str,
+        domains: Iterable[str],
+        samples: Iterable[Sample],
+        synthetic: bool = False,
+        departure: str = "",
+        unreadable: Iterable[str] = (),
     ) -> None:
         self.name, self.domains, self.synthetic = name, tuple(domains), synthetic
         self.departure = departure  # how this copy differs from the official one
-        self.samples = tuple(sorted(samples))
-        self.classes = tuple(sorted({sample.label for sample in self.samples}))
+        self.unreadable = tuple(unreadable)  # files that are left out, each with the reason
+        self.samples = tuple(sorted(samples, key=attrgetter("sha256", "label", "domain", "split")))
+        self.classes = tuple(sorted({sample.label for sample in self.samples} - {""}))
         groups = defaultdict(list)
         for sample in self.samples:
             groups[sample.domain, sample.split].append(sample)
         self._shards = {(d, s): Shard(d, s, tuple(groups[d, s])) for d in self.domains for s in SPLITS}
 
+    def changed(self, **changes: Any) -> "Dataset":
+        parts = ("name", "domains", "samples", "synthetic", "departure", "unreadable")
+        return Dataset(**{part: getattr(self, part) for part in parts} | changes)
+
+    def of_classes(self, classes: Collection[str]) -> "Dataset":
+        """No classes means all."""
+        for label in classes:
+            if label not in self.classes:
+                raise unknown("class", label, self.classes)
+        return self.changed(samples=[s for s in self.samples if s.label in classes or not s.label]) if classes else self
+
     def shard(self, domain: str, split: str) -> Shard:
         return self._shards[domain, split]
+
+    def pretraining_shards(self, domain: str) -> list[Shard]:
+        """All that pretraining may see of a source domain."""
+        return [shard for split in ("train", UNLABELLED) if len(shard := self.shard(domain, split))]
+
+    @cached_property
+    def labelled_domains(self) -> tuple[str, ...]:
+        return tuple(d for d in self.domains if len(self.shard(d, "train")) or len(self.shard(d, "val")))
+
+    def gaps(self) -> dict[str, list[str]]:
+        """The classes that a labelled domain lacks."""
+        present = {(sample.domain, sample.label) for sample in self.samples}
+        lacking = {d: [c for c in self.classes if (d, c) not in present] for d in self.labelled_domains}
+        return {domain: labels for domain, labels in lacking.items() if labels}
 
     @cached_property
     def sha256(self) -> str:

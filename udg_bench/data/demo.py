@@ -3,14 +3,15 @@
 import colorsys
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
-from udg_bench.data.dataset import Dataset, Sample
-from udg_bench.data.folders import content_digests, walk_images
+from udg_bench.data.dataset import Dataset
+from udg_bench.data.folders import walk_images
+from udg_bench.data.index import Entry, index
 from udg_bench.hashing import package_digest
 from udg_bench.store.cache import Address, Cache
 
@@ -95,21 +96,21 @@ def draw(style: str, shape: str, name: str) -> Image.Image:
     return STYLES[style](outline, rng).resize((SIZE, SIZE), Image.Resampling.BICUBIC)
 
 
-def _generate(folder: Path) -> dict[str, Any]:
+def _generate(root: Path) -> dict[str, Any]:
     for style in STYLES:
         for shape in SHAPES:
-            (folder / style / shape).mkdir(parents=True)
+            (root / style / shape).mkdir(parents=True)
             for name in (f"{split}-{i:03}" for split, count in PER_SPLIT.items() for i in range(count)):
-                draw(style, shape, name).save(folder / style / shape / f"{name}.png")
+                draw(style, shape, name).save(root / style / shape / f"{name}.png")
     return {}
 
 
-def load(cache: Cache) -> Dataset:
-    files = list(
-        walk_images(cache.fetch(Address("datasets", "demo", package_digest("data/demo.py")), _generate).folder)
-    )
-    samples = [
-        Sample(sha256, file.parent.name, file.parent.parent.name, file.name.partition("-")[0], file)
-        for sha256, file in zip(content_digests(files), files, strict=True)
+def folder(cache: Cache) -> Path:
+    return cache.fetch(Address("datasets", "demo", package_digest("data/demo.py")), _generate).folder
+
+
+def load(cache: Cache, classes: Collection[str] = ()) -> Dataset:
+    entries = [
+        Entry(file, file.parts[-3], file.parts[-2], file.name.partition("-")[0]) for file in walk_images(folder(cache))
     ]
-    return Dataset("demo", STYLES, samples, synthetic=True)
+    return index("demo", entries, STYLES, classes).changed(synthetic=True)

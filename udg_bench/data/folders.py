@@ -1,22 +1,19 @@
 """Listing image folders, without the litter that operating systems and editors leave in them."""
 
 import os
-import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
-from udg_bench.data.pixels import unreadable
-from udg_bench.errors import UserError
-from udg_bench.hashing import file_digest
+from udg_bench.errors import UserError, listing
+from udg_bench.names import canonical
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"})
-MAX_FILE_BYTES = 256 << 20
-
-
-def canonical(name: str) -> str:
-    """`Art Painting`, `art-painting` and `art_painting` are one name."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+DECOYS = ("dct2_images",)  # Kaggle's PACS holds frequency images in a tree of the same shape
+_DEPTH = 4
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -46,17 +43,61 @@ def walk_images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
             yield from walk_images(child, above | {real})
 
 
-def content_digests(files: Sequence[Path]) -> list[str]:
-    """Read afresh on every run: a modification time does not prove that a file is unchanged."""
-    digests, problems = [], []
-    for file in files:
-        try:
-            if file.stat().st_size > MAX_FILE_BYTES:
-                problems.append(f"{file}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-            else:
-                digests.append(file_digest(file))
-        except OSError as error:
-            problems.append(f"{file}: {error.strerror}")
-    if problems:
-        raise unreadable(problems)
-    return digests
+def resolve(folder: Path, relative: str) -> Path:
+    """A listed path, whichever slashes, case and Unicode form the list and the disk use."""
+    path = folder / relative.replace("\\", "/")
+    if os.path.lexists(path):
+        return path
+    found = Path(path.anchor)
+    for part in path.parts[bool(path.anchor) :]:
+        spellings = [part] if os.path.lexists(found / part) else _spellings(found, _stamp(found)).get(_folded(part), [])
+        if len(spellings) != 1:
+            return path
+        found /= spellings[0]
+    return found
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _stamp(folder: Path) -> tuple[int, int] | None:
+    try:
+        return (status := folder.stat()).st_ino, status.st_mtime_ns
+    except (OSError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _spellings(folder: Path, stamp: tuple[int, int] | None) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for entry in _entries(folder) if stamp and folder.is_dir() else []:
+        names[_folded(entry.name)].append(entry.name)
+    return names
+
+
+def named_subfolders(folder: Path) -> dict[str, Path]:
+    return {canonical(child.name): child for child in subfolders(folder)}
+
+
+def locate(folder: Path, name: str, domains: Collection[str]) -> Path | None:
+    """The folder that holds a data set's domain folders: `folder` itself or one a few levels below it."""
+    level = [(folder, named_subfolders(folder))]
+    for depth in range(_DEPTH + 1):
+        # Data sets share names such as `sketch`, `clipart` and `real`, so a few matches are not enough.
+        holders = (path for path, children in level if 2 * sum(d in children for d in domains) > len(domains))
+        found = list({path.resolve(): path for path in holders}.values())
+        if len(found) > 1:
+            raise UserError(
+                f"{folder} holds several copies of {name}. Give one as --data:{listing([*map(str, found)])}"
+            )
+        if found:
+            return found[0]
+        below = [(child, path) for _, children in level for child, path in children.items() if child not in DECOYS]
+        # Other data sets may lie beside this one and be huge: look inside them only where the way is narrow.
+        likely = [path for child, path in below if name in child.replace("_", "")]
+        level = []
+        for path in likely or ([path for _, path in below] if len(below) <= 64 and depth < _DEPTH else []):
+            with suppress(UserError):  # somebody else's folder
+                level.append((path, named_subfolders(path)))
+    return None

@@ -49,7 +49,7 @@ def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
 def grey(images: Tensor) -> Tensor:
     """(B, 1, H, W)."""
     red, green, blue = images.split(1, dim=1)
-    return red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    return torch.mul(red, 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:

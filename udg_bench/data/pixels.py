@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from udg_bench.data.dataset import Shard
 from udg_bench.data.decode import UnreadableImageError, read_image, resize
+from udg_bench.data.subsets import Subset
 from udg_bench.errors import UserError, listing
 from udg_bench.hashing import digest, package_digest
 from udg_bench.progress import Progress
@@ -44,7 +45,9 @@ def decode_files(paths: Sequence[Path], sizes: Sequence[int], problems: list[str
 
 def unreadable(problems: Sequence[str]) -> UserError:
     count = f"{len(problems)} image{'s' * (len(problems) > 1)}"
-    return UserError(f"Cannot read {count}. Restore from a good copy:{listing(problems)}")
+    return UserError(
+        f"Cannot read {count}. Restore or remove them, or give `run` --skip-unreadable:{listing(problems, 1000)}"
+    )
 
 
 class PixelCache:
@@ -80,6 +83,9 @@ class PixelCache:
                             self._cache.fetch(_address(shard, size), partial(_keep, spool))
             if problems:
                 raise unreadable(sorted(problems))
+
+    def rows(self, subset: Subset, size: int) -> "ImageRows":
+        return ImageRows([(self.open(shard, size), rows) for shard, rows in subset.parts])
 
     def open(self, shard: Shard, size: int) -> Pixels:
         if not len(shard):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from udg_bench.data.pixels import Pixels
+from udg_bench.data.pixels import ImageRows, Pixels
 
 _ORDER, _DRAWS = 0, 1  # separate random streams
 
@@ -46,9 +46,9 @@ class Draws:
 
 
 class Sources:
-    """All that pretraining can see: unlabelled train images of the source domains."""
+    """All that pretraining can see: the source domains' train and unlabelled images, without labels."""
 
-    def __init__(self, pixels: Sequence[Pixels]) -> None:
+    def __init__(self, pixels: Sequence[Pixels | ImageRows]) -> None:
         self._pixels = tuple(pixels)
 
     def __len__(self) -> int:

@@ -28,7 +28,7 @@ def train(
     losses: list[float] = []
     unread: list[Tensor] = []
     last_read = time.monotonic()
-    with seeded(seed):
+    with seeded(seed), torch.enable_grad():
         for step in range(steps):
             torch.manual_seed(seed * _SEED_STRIDE + step + 1)  # for dropout and the like
             loss = loss_at(step)

@@ -24,16 +24,3 @@ def extract(encoder: Encoder, images: Pixels | ImageRows, advance: Advance = lam
     if not np.isfinite(features).all():
         raise JobError("the encoder's features are not finite")
     return features
-
-
-def effective_rank(features: Features) -> float:
-    """How many directions the centred features use (Roy and Vetterli, 2007); 0 if they are constant.
-
-    It is the exponential of the entropy of the singular values, scaled to sum to one.
-    """
-    values = np.linalg.svd(features - features.mean(axis=0, dtype=np.float64), compute_uv=False)
-    shares = values[values > 1e-6 * np.linalg.norm(features)]  # below this is float32 rounding
-    if not len(shares):
-        return 0.0
-    shares /= shares.sum()
-    return float(np.exp(-(shares * np.log(shares)).sum()))

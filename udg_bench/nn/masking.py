@@ -1,5 +1,7 @@
 """Cutting images into patches, and choosing which the encoder sees."""
 
+import math
+
 from torch import Tensor
 
 from udg_bench.errors import UserError
@@ -10,6 +12,13 @@ def patchify(images: Tensor, patch: int) -> Tensor:
     batch, channels, height, width = images.shape
     tiles = images.reshape(batch, channels, height // patch, patch, width // patch, patch)
     return tiles.permute(0, 2, 4, 1, 3, 5).reshape(batch, -1, channels * patch * patch)
+
+
+def unpatchify(patches: Tensor, patch: int) -> Tensor:
+    """The inverse of `patchify`, for square images."""
+    grid = math.isqrt(patches.shape[1])
+    tiles = patches.reshape(-1, grid, grid, 3, patch, patch)
+    return tiles.permute(0, 3, 1, 4, 2, 5).reshape(-1, 3, grid * patch, grid * patch)
 
 
 def count_visible(n_patches: int, mask_ratio: float) -> int:

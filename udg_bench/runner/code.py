@@ -15,7 +15,7 @@ _BUILT_IN = PACKAGE / "methods"
 
 
 def scoring_code() -> str:
-    return package_digest(*_SHARED, "evaluation", "runner/scoring.py")
+    return package_digest(*_SHARED, "evaluation", "runner/scoring.py", "runner/frozen.py")
 
 
 def features_code() -> str:

@@ -8,16 +8,20 @@ from udg_bench.runner.plan import Plan
 
 
 def describe_plan(plan: Plan, pending: Pending, seconds: float) -> list[str]:
-    space, spec = plan.space, plan.space.start.spec
+    space = plan.space
+    starts = dict.fromkeys(entry.scoring.space.start for entry in plan.entries) or [space.start]
     dataset, hardware = space.dataset, space.device.describe()
     data = f"{len(dataset.samples):,} {'SYNTHETIC ' * dataset.synthetic}images of {len(dataset.classes)} classes"
     where = hardware["name"] if space.device.is_cuda else f"CPU, {plural(hardware['threads'], 'thread')}"
-    rows = dict.fromkeys(row_name(entry.description) for entry in plan.entries)
+    names = (entry.description["method"] if entry.place else row_name(entry.description) for entry in plan.entries)
+    varied = next((f", varying {' and '.join(entry.place['keys'])}" for entry in plan.entries if entry.place), "")
     lines = {
         "protocol": f"{plan.protocol.name}, {data}",
-        "methods": "; ".join(rows) or "none",
-        "preset": plan.preset.name + (f" ({plan.preset_reason})" if plan.preset_reason else ""),
-        "backbone": f"{spec.name}, {spec.image_size} px, {spec.pooling} pooling, init {space.start.init}",
+        "methods": ("; ".join(dict.fromkeys(names)) or "none") + varied,
+        "preset": plan.preset + (f" ({plan.preset_reason})" if plan.preset_reason else ""),
+        "backbone": "; ".join(
+            f"{s.spec.name}, {s.spec.image_size} px, {s.spec.pooling} pooling, init {s.init}" for s in starts
+        ),
         "device": f"{where}, {space.device.precision}",
         "pretrain": f"{len(pending.pretrainings)} to run, {pending.cached_pretrainings} cached",
         "score": f"{plural(len(plan.entries), 'cell')}: {len(pending.scorings)} to run, {len(pending.cached)} cached",

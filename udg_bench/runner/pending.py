@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from udg_bench.data.dataset import Shard
+from udg_bench.runner.frozen import features_address
 from udg_bench.runner.plan import Plan
 from udg_bench.runner.pretraining import Pretraining
 from udg_bench.runner.recording import Entry
-from udg_bench.runner.scoring import Scoring, features_address
+from udg_bench.runner.scoring import Scoring
 from udg_bench.store.cache import Address
 
 
@@ -16,6 +17,7 @@ class Pending:
 
     pretrainings: list[Pretraining] = field(default_factory=list)
     scorings: list[Scoring] = field(default_factory=list)
+    fits: dict[str, Scoring] = field(default_factory=dict)  # a scoring for each classifier
     feature_images: int = 0
     pixels: list[tuple[Shard, int]] = field(default_factory=list)
     cached: set[Entry] = field(default_factory=set)
@@ -42,7 +44,7 @@ def find_pending(plan: Plan) -> Pending:
                 pending.pixels += job.pixel_needs()
                 pending.outdated += space.is_outdated(job.address)
         # Until an encoder exists, its address stands in for its identity.
-        unborn = job.address.key if job.row.pretrains else space.start.identity(job.seed)
+        unborn = job.address.key if job.row.pretrains else job.space.start.identity(job.seed)
         encoder_id = artifact.info["encoder_id"] if artifact else unborn
         for entry in entries:
             scoring, address = entry.scoring, entry.scoring.address(encoder_id)
@@ -50,6 +52,7 @@ def find_pending(plan: Plan) -> Pending:
                 pending.cached.add(entry)
             elif is_new(address):
                 pending.scorings.append(scoring)
+                pending.fits[scoring.fit_key(encoder_id)] = scoring
                 pending.pixels += scoring.pixel_needs()
                 pending.outdated += space.is_outdated(address)
                 for shard in scoring.feature_needs():

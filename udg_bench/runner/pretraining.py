@@ -12,6 +12,7 @@ from safetensors.torch import save
 
 from udg_bench.data.dataset import Shard
 from udg_bench.data.sampler import Sources
+from udg_bench.data.subsets import Subset
 from udg_bench.engine.device import seeded
 from udg_bench.errors import JobError
 from udg_bench.hashing import digest
@@ -21,7 +22,7 @@ from udg_bench.runner.resolve import Row
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Address, Artifact
 
-ENCODER_FILE = "encoder.safetensors"
+ENCODER_FILE, METHOD_FILE, LOSSES_FILE = "encoder.safetensors", "method.safetensors", "losses.json"
 NOT_PLAIN = "the method changed the encoder's layers or forward pass, but only its weights are saved and scored"
 _METHOD_STREAM = 0x3779B9  # added to the seed, so that heads do not repeat the backbone's random numbers
 
@@ -63,12 +64,13 @@ class Pretraining:
         return f"{self.row.recipe.name} on {', '.join(self.sources)}, seed {self.seed}"
 
     @property
-    def shards(self) -> list[Shard]:
-        return [self.space.dataset.shard(domain, "train") for domain in self.sources]
+    def shards(self) -> list[list[Shard]]:
+        """Of each source domain."""
+        return [self.space.dataset.pretraining_shards(domain) for domain in self.sources]
 
     @cached_property
     def training(self) -> Training:
-        settings, sizes = self.row.settings, tuple(map(len, self.shards))
+        settings, sizes = self.row.settings, tuple(sum(map(len, shards)) for shards in self.shards)
         steps = settings.budget.total_steps(sum(sizes), len(sizes)) if self.row.pretrains else 0
         return Training(
             sizes, steps, settings.budget.batch_per_domain, self.seed, settings.optimizer, self.space.device
@@ -82,7 +84,7 @@ class Pretraining:
             key |= {
                 "method": row.cls.__qualname__,
                 "config": row.config,
-                "images": [shard.sha256 for shard in self.shards],
+                "images": [[shard.sha256 for shard in shards] for shards in self.shards],
                 "decoded_size": row.settings.backbone.decoded_size,
                 "optimizer": run.optimizer,
                 "budget": [run.steps, run.batch_per_domain],
@@ -96,7 +98,8 @@ class Pretraining:
         return Address("encoders", digest(key), row.code)
 
     def pixel_needs(self) -> list[tuple[Shard, int]]:
-        return [(shard, self.row.settings.backbone.decoded_size) for shard in self.shards if self.row.pretrains]
+        size = self.row.settings.backbone.decoded_size
+        return [(shard, size) for shards in self.shards for shard in shards if self.row.pretrains]
 
     def run(self) -> Artifact:
         return self.space.find(self.address) or self.space.cache.fetch(self.address, self._train)
@@ -105,7 +108,8 @@ class Pretraining:
         space, run, began = self.space, self.training, time.monotonic()
         encoder, details = space.start.encoder(self.seed), {}
         if self.row.pretrains:
-            sources = Sources([space.pixels.open(shard, size) for shard, size in self.pixel_needs()])
+            size = self.row.settings.backbone.decoded_size
+            sources = Sources([space.pixels.rows(Subset.of(shards), size) for shards in self.shards])
             with space.progress.task(f"pretrain {self.title}", run.steps) as advance:
                 method = build_method(self.row, encoder, replace(run, advance=advance))
                 encoder = pretrain(method, sources)
@@ -116,8 +120,8 @@ class Pretraining:
             if not is_plain(encoder):
                 raise JobError(NOT_PLAIN)
             state = {name: value.cpu().contiguous().clone() for name, value in method.state_dict().items()}
-            (folder / "method.safetensors").write_bytes(save(state))
-            (folder / "losses.json").write_text(json.dumps(method.losses), encoding="utf-8")
+            (folder / METHOD_FILE).write_bytes(save(state))
+            (folder / LOSSES_FILE).write_text(json.dumps(method.losses), encoding="utf-8")
             details = method.details
         encoder.save(folder / ENCODER_FILE)
         return {

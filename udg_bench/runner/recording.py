@@ -6,21 +6,25 @@ from typing import Any
 
 from udg_bench.config import field_names
 from udg_bench.hashing import digest, plain
-from udg_bench.recipes import Facts
+from udg_bench.recipes import Facts, Protocol
 from udg_bench.runner.pretraining import Pretraining
 from udg_bench.runner.scoring import Scoring
 from udg_bench.store.cache import Artifact
 from udg_bench.store.records import RECORD_VERSION, Record
 
-_MEASURES = ("source_val_accuracy", "train_accuracy", "effective_rank")
+_CELL = (
+    *("method", "variant", "protocol", "kind", "data_sha256", "preset", "settings", "encoder", "init_sha256"),
+    *("sources", "target", "label_fraction", "evaluator"),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    protocol: str
+    protocol: Protocol
     preset: str
     pretraining: Pretraining
     scoring: Scoring
+    place: dict[str, Any] | None  # in an ablation's table
 
     @property
     def title(self) -> str:
@@ -38,11 +42,14 @@ class Entry:
             "schema_version": RECORD_VERSION,
             "method": row.recipe.name,
             "variant": row.variant,
-            "protocol": self.protocol,
+            "protocol": self.protocol.name,
+            "kind": self.protocol.kind,
+            "ablation": self.place,
             "dataset": dataset.name,
             "synthetic": dataset.synthetic,
             "data_sha256": dataset.sha256,
             "data_departure": dataset.departure,
+            "n_skipped": len(dataset.unreadable),
             "n_classes": len(dataset.classes),
             "preset": self.preset,
             "backbone": start.spec.name,
@@ -56,17 +63,19 @@ class Entry:
             "evaluator": cell.evaluator,
             "n_labeled": len(scoring.labelled),
             "total": len(scoring.test),
+            "n_seen": scoring.n_seen,
             "labels_sha256": scoring.labelled.sha256,
             "facts": {name: getattr(row.recipe.table, name) for name in field_names(Facts)},
             "settings": settings,
             "encoder": plain(start.spec),
+            "protocol_definition": {**plain(self.protocol), "data": None},  # never a path
         }
 
     @cached_property
     def cell_id(self) -> str:
         """The same for every seed of a cell."""
-        per_seed = ("schema_version", "seed", "labels_sha256", "facts")
-        return digest({key: value for key, value in self.description.items() if key not in per_seed})
+        identity = {key: self.description[key] for key in _CELL}
+        return digest([identity, {key: value for key, value in (self.place or {}).items() if key in ("row", "column")}])
 
     def record(self, encoder: Artifact, score: Artifact) -> Record:
         score_address = self.scoring.address(encoder.info["encoder_id"])
@@ -74,13 +83,11 @@ class Entry:
         older = [name for name, (used, current) in codes.items() if used != current]
         return {
             **self.description,
-            "correct": score.info["correct"],
-            "accuracy": 100 * score.info["correct"] / len(self.scoring.test),
-            **{key: score.info[key] for key in _MEASURES},
+            **score.info["measures"],
             "encoder_sha256": encoder.info["encoder_sha256"],
             "encoder_id": encoder.info["encoder_id"],
             "pretraining": _job(encoder, ("encoder_id", "encoder_sha256")),
-            "evaluation": _job(score, ("correct", *_MEASURES)),
+            "evaluation": _job(score, ("measures",)),
             "older_code": older,
             "created": max(encoder.created, score.created),
             "cell_id": self.cell_id,

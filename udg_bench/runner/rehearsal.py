@@ -27,6 +27,7 @@ from udg_bench.runner.workspace import Workspace
 
 _TRIAL_SECONDS = 0.3
 _SMALLEST_BATCH = 2
+_EMBED_BATCH = 128
 _DECODE_SECONDS = 0.001  # for one image of PACS's size
 _PROBE_SECONDS = 1e-6  # for each number in the labelled features
 
@@ -44,33 +45,34 @@ def noise(count: int, size: int) -> Pixels:
 def rehearse(space: Workspace, pending: Pending) -> Estimate:
     seconds = _DECODE_SECONDS * sum(map(len, space.pixels.missing(pending.pixels)))
     too_large = ""
-    per_step: dict[str, float] = {}
+    per_step: dict[int, float] = {}
     for job in pending.pretrainings:
-        name = job.row.recipe.name
-        if name not in per_step:
+        if id(job.row) not in per_step:
             _check_builds(job)
             try:
                 too_large = too_large or _memory_problem(job)
-                per_step[name] = _pretraining_step(job)
+                per_step[id(job.row)] = _pretraining_step(job)
             except Exception as error:  # it may only need more images than a trial has; the real job will tell
+                name = job.row.recipe.name
                 space.progress.warn(f"The time leaves out {name}, which fails on a trial step: {located(error)}.")
-                per_step[name] = 0.0
-        seconds += per_step[name] * job.training.steps
-    if not pending.scorings:
-        return Estimate(seconds, too_large)
+                per_step[id(job.row)] = 0.0
+        seconds += per_step[id(job.row)] * job.training.steps
+    return Estimate(seconds + (_scoring_seconds(space, pending) if pending.scorings else 0), too_large)
+
+
+def _scoring_seconds(space: Workspace, pending: Pending) -> float:
     encoder = space.start.encoder(0).to(space.device.where)
-    images = noise(128, encoder.image_size)
-    embedding = _step_seconds(lambda batch, steps: [extract(encoder, images[:batch]) for _ in range(steps)], 128) / 128
-    seconds += embedding * pending.feature_images
-    tuned = [scoring for scoring in pending.scorings if scoring.cell.evaluator == "finetune"]
-    tuning_step = _finetuning_step(tuned[0]) if tuned else 0.0
-    for scoring in pending.scorings:
-        if scoring in tuned:
-            seconds += tuning_step * scoring.settings.finetune.total_steps(len(scoring.labelled))
-            seconds += embedding * (len(scoring.labelled) + len(scoring.test) + len(scoring.validation))
-        else:
-            seconds += _PROBE_SECONDS * len(scoring.labelled) * space.start.width
-    return Estimate(seconds, too_large)
+    images = noise(_EMBED_BATCH, encoder.image_size)
+    per_batch = _step_seconds(
+        lambda batch, steps: [extract(encoder, images[:batch]) for _ in range(steps)], len(images)
+    )
+    tuned = [scoring for scoring in pending.fits.values() if scoring.cell.evaluator == "finetune"]
+    embedded = pending.feature_images + sum(len(scoring.labelled) + len(scoring.validation) for scoring in tuned)
+    embedded += sum(len(scoring.test) for scoring in pending.scorings if scoring.cell.evaluator == "finetune")
+    steps = sum(scoring.settings.finetune.total_steps(len(scoring.labelled)) for scoring in tuned)
+    probed = sum(len(scoring.labelled) for scoring in pending.fits.values() if scoring not in tuned)
+    tuning = steps * _finetuning_step(tuned[0]) if tuned else 0
+    return embedded * per_batch / len(images) + tuning + _PROBE_SECONDS * probed * space.start.width
 
 
 def _check_builds(job: Pretraining) -> None:

@@ -30,6 +30,7 @@ class Request:
     results: str | Path | None = None
     plugins: tuple[str | Path, ...] = ()
     device: str = "auto"
+    skip_unreadable: bool = False
     missing: bool = False
     accept_old_code: bool = False
     dry_run: bool = False

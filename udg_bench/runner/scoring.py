@@ -3,59 +3,27 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from udg_bench.data.dataset import Shard
-from udg_bench.data.pixels import ImageRows
 from udg_bench.data.subsets import Subset
 from udg_bench.evaluation import probes
-from udg_bench.evaluation.features import Features, effective_rank, extract
 from udg_bench.evaluation.finetune import Classifier, FinetuneJob
 from udg_bench.evaluation.probes import Classes
 from udg_bench.hashing import digest
-from udg_bench.nn.encoder import Encoder
 from udg_bench.protocols.cells import Cell
-from udg_bench.runner.code import features_code, scoring_code
-from udg_bench.runner.pretraining import ENCODER_FILE
+from udg_bench.runner.code import scoring_code
+from udg_bench.runner.frozen import Frozen
 from udg_bench.runner.workspace import Workspace
 from udg_bench.settings import Settings
 from udg_bench.store.cache import Address, Artifact
 
-
-def features_address(encoder_id: str, shard: Shard) -> Address:
-    return Address("features", digest([encoder_id, shard.sha256]), features_code())
-
-
-class Frozen:
-    """A pretrained encoder, loaded only if some score needs it, and its cached features."""
-
-    def __init__(self, space: Workspace, artifact: Artifact) -> None:
-        self._space, self._artifact = space, artifact
-        self.id: str = artifact.info["encoder_id"]
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder.load(self._artifact.folder / ENCODER_FILE).to(self._space.device.where)
-
-    def features(self, subset: Subset) -> Features:
-        return np.concatenate([self._of_shard(shard)[list(rows)] for shard, rows in subset.parts if rows])
-
-    def _of_shard(self, shard: Shard) -> Features:
-        def build(folder: Path) -> dict[str, Any]:
-            pixels = self._space.pixels.open(shard, self.encoder.image_size)
-            with self._space.progress.task(
-                f"features of {shard.domain} ({shard.split})", len(shard), quiet=True
-            ) as advance:
-                np.save(folder / "features.npy", extract(self.encoder, pixels, advance))
-            return {}
-
-        folder = self._space.cache.fetch(features_address(self.id, shard), build).folder
-        features: Features = np.load(folder / "features.npy", allow_pickle=False)
-        return features
+Predictor = Callable[[Subset], Classes]
+# The classifiers of one encoder with the seconds that each took, by `fit_key`. Targets may share one.
+Fitted = dict[str, tuple[Predictor, float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +38,23 @@ class Scoring:
 
     @cached_property
     def pretrained_on(self) -> Subset:
-        return self._split(self.cell.sources, "train")
+        return Subset.of(
+            shard for domain in self.cell.sources for shard in self.space.dataset.pretraining_shards(domain)
+        )
 
     @cached_property
     def test(self) -> Subset:
         if not self.cell.test_splits:
-            return self.pretrained_on.development_slice()
+            return self._split(self.cell.labelled, "train").development_slice()
         return self._split((self.cell.target,), *self.cell.test_splits)
+
+    @cached_property
+    def n_seen(self) -> int:
+        """Test images that are, byte for byte, also images that pretraining or the classifier sees."""
+        if not self.cell.test_splits:
+            return 0  # pretraining sees the development slice by design
+        seen = {sample.sha256 for subset in (self.pretrained_on, self.labelled) for sample in subset}
+        return sum(sample.sha256 in seen for sample in self.test)
 
     @cached_property
     def labelled(self) -> Subset:
@@ -95,14 +73,27 @@ class Scoring:
             self.settings.finetune, space.start.imported, len(space.dataset.classes), self.seed, space.device
         )
 
-    def address(self, encoder_id: str) -> Address:
-        key: list[Any] = [encoder_id, self.cell.evaluator, self.space.dataset.classes]
-        key += [subset.sha256 for subset in (self.labelled, self.test, self.validation, self.pretrained_on)]
+    def fit_key(self, encoder_id: str) -> str:
+        """Of all that determines the classifier."""
+        key: list[Any] = [encoder_id, self.cell.evaluator, self.space.dataset.classes, self.labelled.sha256]
         if self.cell.evaluator == "linear":
             key.append(self.settings.linear)
         elif self.cell.evaluator == "finetune":
             job = self.finetune_job
             key += [job.settings, job.imported, job.seed, job.device.precision, self.settings.backbone.decoded_size]
+        return digest(key)
+
+    def address(self, encoder_id: str) -> Address:
+        sizes = [(shard.split, len(rows)) for shard, rows in self.test.parts]
+        sources = [shard.sha256 for shard, _ in self.pretrained_on.parts]  # for the diagnostics
+        key = [
+            self.fit_key(encoder_id),
+            self.test.sha256,
+            sizes,
+            self.validation.sha256,
+            sources,
+            len(self.cell.sources),
+        ]
         return Address("scores", digest(key), scoring_code())
 
     def feature_needs(self) -> list[Shard]:
@@ -117,51 +108,54 @@ class Scoring:
             needs += [(shard, backbone.decoded_size) for shard, _ in self.labelled.parts]
         return needs
 
-    def run(self, frozen: Frozen, title: str) -> Artifact:
+    def run(self, frozen: Frozen, fitted: Fitted, title: str) -> Artifact:
         address = self.address(frozen.id)
-        return self.space.find(address) or self.space.cache.fetch(address, lambda _: self._score(frozen, title))
+        return self.space.find(address) or self.space.cache.fetch(address, lambda _: self._score(frozen, fitted, title))
 
     def _classes(self, subset: Subset) -> Classes:
         index = {name: i for i, name in enumerate(self.space.dataset.classes)}
         return np.array([index[sample.label] for sample in subset], dtype=np.int64)
 
-    def _images(self, subset: Subset, size: int) -> ImageRows:
-        return ImageRows([(self.space.pixels.open(shard, size), rows) for shard, rows in subset.parts])
-
-    def _fit(self, frozen: Frozen, title: str) -> Callable[[Subset], Classes]:
-        labels, backbone = self._classes(self.labelled), self.settings.backbone
+    def _fit(self, frozen: Frozen, title: str) -> Predictor:
+        labels, backbone, pixels = self._classes(self.labelled), self.settings.backbone, self.space.pixels
         if self.cell.evaluator == "finetune":
             classifier = Classifier(frozen.encoder, self.finetune_job)
-            with self.space.progress.task(
-                f"fine-tune {title}", self.settings.finetune.total_steps(len(labels))
-            ) as advance:
-                classifier.fit(self._images(self.labelled, backbone.decoded_size), labels, advance)
-            return lambda subset: classifier.predict(self._images(subset, backbone.image_size))
+            steps = self.settings.finetune.total_steps(len(labels))
+            with self.space.progress.task(f"fine-tune {title}", steps) as advance:
+                classifier.fit(pixels.rows(self.labelled, backbone.decoded_size), labels, advance)
+            return cache(lambda subset: classifier.predict(pixels.rows(subset, backbone.image_size)))
         features = frozen.features(self.labelled)
         if self.cell.evaluator == "linear":
             predict = probes.linear(features, labels, self.settings.linear.c)
         else:
             predict = probes.nearest_neighbour(features, labels)
-        return lambda subset: predict(frozen.features(subset))
+        return cache(lambda subset: predict(frozen.features(subset)))
 
-    def _score(self, frozen: Frozen, title: str) -> dict[str, Any]:
-        rank = effective_rank(frozen.features(self.pretrained_on))
+    def _score(self, frozen: Frozen, fitted: Fitted, title: str) -> dict[str, Any]:
+        diagnostics, began = frozen.diagnostics, time.monotonic()
+        if (key := self.fit_key(frozen.id)) not in fitted:
+            fitted[key] = self._fit(frozen, title), time.monotonic() - began
+        predict, fit_seconds = fitted[key]
         began = time.monotonic()
-        predict = self._fit(frozen, title)
-
-        def correct(subset: Subset) -> int:
-            return int((predict(subset) == self._classes(subset)).sum())
 
         def accuracy(subset: Subset) -> float | None:
-            return 100 * correct(subset) / len(subset) if len(subset) else None
+            return 100 * int((predict(subset) == self._classes(subset)).sum()) / len(subset) if len(subset) else None
 
+        hits = predict(self.test) == self._classes(self.test)
+        held_out = hits[[sample.split == "val" for sample in self.test]]
         tuned = self.cell.evaluator == "finetune"
         return {
-            "correct": correct(self.test),
-            "source_val_accuracy": accuracy(self.validation),
-            "train_accuracy": accuracy(self.labelled),
-            "effective_rank": round(rank, 2),
+            "measures": {
+                "correct": int(hits.sum()),
+                "accuracy": 100 * int(hits.sum()) / len(hits),
+                "held_out_correct": int(held_out.sum()),
+                "held_out_total": len(held_out),
+                "held_out_accuracy": 100 * int(held_out.sum()) / len(held_out) if len(held_out) else None,
+                "source_val_accuracy": accuracy(self.validation),
+                "train_accuracy": accuracy(self.labelled),
+                **diagnostics,
+            },
             "steps": self.settings.finetune.total_steps(len(self.labelled)) if tuned else 0,
-            "seconds": round(time.monotonic() - began, 2),
+            "seconds": round(fit_seconds + time.monotonic() - began, 2),
             **self.space.environment(),
         }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -16,6 +17,7 @@ _REQUIRED = (
     *("method", "variant", "protocol", "dataset", "data_sha256", "preset", "backbone", "init", "seed", "sources"),
     *("target", "label_fraction", "evaluator", "n_labeled", "correct", "total", "accuracy", "source_val_accuracy"),
     *("encoder_sha256", "encoder_id", "facts", "older_code", "created", "cell_id", "id"),
+    *("kind", "ablation", "protocol_definition", "effective_rank", "domain_accuracy", "n_seen", "n_skipped"),
 )
 
 
@@ -48,7 +50,11 @@ class Results:
 
     def write(self, record: Record) -> Path:
         name = f"{record['target']}-{100 * record['label_fraction']:g}-{record['evaluator']}-s{record['seed']}"
-        path: Path = self.root / "runs" / record["protocol"] / record["method"] / f"{name}-{record['id'][:12]}.json"
+        parts = (record["protocol"], record["method"], f"{name}-{record['id'][:12]}.json")
+        # Users name domains and protocols, and a name must not act as a path.
+        path = self.root.joinpath(
+            "runs", *(re.sub(r"^\W|[^\w.+-]", "_", part[-100:], flags=re.ASCII) for part in parts)
+        )
         partial = path.with_suffix(f".{os.getpid()}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

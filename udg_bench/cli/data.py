@@ -1,0 +1,65 @@
+"""`udg-bench data get` and `udg-bench data check`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from udg_bench.cli import options
+from udg_bench.errors import UserError, unknown
+from udg_bench.recipes import DATASETS
+
+_NAMED = [name for name, facts in DATASETS.items() if facts.domains]
+
+
+@click.group()
+def data() -> None:
+    """Download or check a data set."""
+
+
+@data.command()
+@click.argument("name")
+@options.cache
+def get(name: str, cache: str | None) -> None:
+    """Download pacs (190 MB) or domainnet (18 GB) into the cache, and print its folder.
+
+    If it is interrupted, the same command goes on where it stopped.
+    """
+    if name not in _NAMED:
+        raise unknown("data set", name, _NAMED)
+
+    from udg_bench.cli.terminal import Terminal
+    from udg_bench.data import demo
+    from udg_bench.data.catalog import remotes
+    from udg_bench.store.cache import Cache
+
+    click.echo(demo.folder(Cache(cache)) if name == "demo" else remotes()[name].install(Cache(cache), Terminal()))
+
+
+@data.command()
+@click.argument("what", metavar="NAME_OR_DIR")
+@options.data
+@options.cache
+@options.as_json
+def check(what: str, data: str | None, cache: str | None, as_json: bool) -> None:
+    """Count a data set's images, and find gaps, unreadable files and identical images.
+
+    A folder or CSV is read as the folder protocols read it. Unreadable files make the exit status 1.
+    """
+    if what not in DATASETS and not Path(what).expanduser().exists():
+        raise UserError(f"There is no such folder or file. {unknown('data set', what, _NAMED)}")
+
+    from udg_bench.cli.terminal import Terminal, print_report
+    from udg_bench.data.catalog import Catalog
+    from udg_bench.data.inspection import findings
+    from udg_bench.report.data_table import report
+    from udg_bench.store.cache import Cache
+
+    name, where = (what, data) if what in DATASETS else ("folder", what)
+    found = findings(Catalog(where, Cache(cache), Terminal()).index(name), Terminal())
+    if as_json:
+        click.echo(json.dumps(found, indent=1))
+    else:
+        print_report(report(found))
+    if found["unreadable"]:
+        raise UserError(f"{len(found['unreadable']):,} of the images cannot be read.")

@@ -1,0 +1,85 @@
+"""Decoding every image of a data set to find the unreadable and the repeated ones."""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from udg_bench.data.dataset import SPLITS, Dataset, Sample
+from udg_bench.data.decode import UnreadableImageError, read_image
+from udg_bench.data.pixels import CHUNK
+from udg_bench.hashing import digest, package_digest
+from udg_bench.progress import Progress
+from udg_bench.store.cache import Address, Cache
+
+
+def _inspect(sample: Sample) -> str | UnreadableImageError:
+    try:
+        image = read_image(sample.path)
+    except UnreadableImageError as error:
+        return error
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()
+
+
+def scan(dataset: Dataset, progress: Progress) -> tuple[dict[str, str], dict[str, list[Sample]]]:
+    """Why each unreadable file is so, by its digest, and the other samples grouped by their pixels."""
+    reasons, pictures = {}, defaultdict(list)
+    samples = dataset.samples
+    with (
+        progress.task("check images", len(samples)) as advance,
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
+    ):
+        for start in range(0, len(samples), CHUNK):
+            chunk = samples[start : start + CHUNK]
+            for sample, result in zip(chunk, pool.map(_inspect, chunk), strict=True):
+                if isinstance(result, str):
+                    pictures[result].append(sample)
+                else:
+                    reasons[sample.sha256] = str(result)
+            advance(start + len(chunk), "")
+    return reasons, pictures
+
+
+def _problems(dataset: Dataset, reasons: dict[str, str]) -> list[str]:
+    return sorted(
+        [*dataset.unreadable, *(f"{s.path}: {reasons[s.sha256]}" for s in dataset.samples if s.sha256 in reasons)]
+    )
+
+
+def without_unreadable(dataset: Dataset, cache: Cache, progress: Progress) -> Dataset:
+    """The readable samples, in the splits that they had. `unreadable` describes all the others."""
+
+    def build(folder: Path) -> dict[str, Any]:
+        return scan(dataset, progress)[0]
+
+    key = digest([sample.sha256 for sample in dataset.samples])
+    reasons = cache.fetch(Address("scans", key, package_digest("data/decode.py")), build).info
+    return dataset.changed(
+        samples=[s for s in dataset.samples if s.sha256 not in reasons], unreadable=_problems(dataset, reasons)
+    )
+
+
+def findings(dataset: Dataset, progress: Progress) -> dict[str, Any]:
+    """What `data check` reports."""
+    reasons, pictures = scan(dataset, progress)
+    counts = Counter((sample.domain, sample.label) for sample in dataset.samples)
+    repeated = []
+    for group in pictures.values():
+        across = [key for key in ("domain", "split", "label") if len({getattr(sample, key) for sample in group}) > 1]
+        if across:
+            repeated.append({"across": across, "paths": sorted(str(sample.path) for sample in group)})
+    return {
+        "name": dataset.name,
+        "synthetic": dataset.synthetic,
+        "data_sha256": dataset.sha256,
+        "departure": dataset.departure,
+        "counts": {domain: {label: counts[domain, label] for label in dataset.classes} for domain in dataset.domains},
+        "splits": {
+            domain: {split: len(dataset.shard(domain, split)) for split in SPLITS} for domain in dataset.domains
+        },
+        "gaps": dataset.gaps(),
+        "unreadable": _problems(dataset, reasons),
+        "identical": sorted(repeated, key=lambda group: group["paths"]),
+    }

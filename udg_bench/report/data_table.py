@@ -1,0 +1,43 @@
+"""What `data check` found, for the terminal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from udg_bench.errors import listing
+from udg_bench.report.run_table import new_table
+from udg_bench.report.words import plural
+
+
+def report(found: Mapping[str, Any]) -> Iterator[str | Table]:
+    counts, splits = found["counts"], found["splits"]
+    total = sum(sum(by_split.values()) for by_split in splits.values())
+    yield f"{found['name']}: {total:,} {'SYNTHETIC ' * found['synthetic']}images, digest {found['data_sha256'][:16]}"
+    table = new_table()
+    table.add_column("")
+    for domain in counts:
+        table.add_column(Text(domain), justify="right")
+    for section in (counts, splits):
+        for name in next(iter(section.values())):
+            if any(by_name[name] for by_name in section.values()):
+                table.add_row(Text(name), *(f"{by_name[name]:,}" for by_name in section.values()))
+        table.add_section()
+    yield table
+    if found["departure"]:
+        yield f"Not the official {found['name']}: {found['departure']}."
+    gaps = [f"{domain} lacks {', '.join(labels)}" for domain, labels in found["gaps"].items()]
+    repeated = [f"across {', '.join(group['across'])}: {' = '.join(group['paths'])}" for group in found["identical"]]
+    sections = (
+        (gaps, "No domain lacks a class.", "Gaps"),
+        (found["unreadable"], "Every image can be read.", plural(len(found["unreadable"]), "unreadable image")),
+        (
+            repeated,
+            "No image is in two domains, splits or classes.",
+            f"{plural(len(repeated), 'group')} of identical images",
+        ),
+    )
+    yield "\n".join(f"{heading}:{listing(lines)}" if lines else clean for lines, clean, heading in sections)
+    if any(len(lines) > 50 for lines, _, _ in sections):
+        yield "--json gives the whole lists."

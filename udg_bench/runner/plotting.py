@@ -1,0 +1,152 @@
+"""What the figures show, computed from a plan's data and encoders."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from sklearn.manifold import TSNE
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from udg_bench.data.sampler import Draws
+from udg_bench.data.subsets import Subset
+from udg_bench.engine.device import Device
+from udg_bench.errors import UserError
+from udg_bench.methods.base import Batch
+from udg_bench.methods.dimae import DiMAE
+from udg_bench.methods.mae import MAE
+from udg_bench.nn.masking import masked_patches, patchify, unpatchify
+from udg_bench.nn.stylemix import other_domain_weights, style_mix
+from udg_bench.report import figures
+from udg_bench.report.words import row_name
+from udg_bench.runner.execute import prepare
+from udg_bench.runner.frozen import Frozen
+from udg_bench.runner.plan import Plan
+from udg_bench.runner.pretraining import LOSSES_FILE, METHOD_FILE, Pretraining, build_method
+
+_TSNE_POINTS = 1800
+_STYLEMIX_SIZE = 128
+_MAX_DOMAINS = 12  # in a grid of images
+
+
+def _title(plan: Plan, subject: str, trained: bool = True) -> str:
+    space = plan.space
+    data = f"{plan.protocol.name}{', SYNTHETIC data' * space.dataset.synthetic}"
+    return f"{subject}\n{data}" + (f", preset {plan.preset}, init {space.start.init}" if trained else "")
+
+
+def _first_jobs(plan: Plan) -> dict[str, Pretraining]:
+    """Each row's pretraining for the first target and seed."""
+    first = plan.entries[0].pretraining
+    return {
+        row_name(entries[0].description): job
+        for job, entries in plan.by_pretraining()
+        if (job.sources, job.seed) == (first.sources, first.seed)
+    }
+
+
+def _group(job: Pretraining, size: int) -> Tensor:
+    """One image of each source domain, held out where the domain has any, and of different classes."""
+    if len(job.sources) > _MAX_DOMAINS:
+        raise UserError(f"A figure has room for {_MAX_DOMAINS} source domains, not {len(job.sources)}.")
+    images, used = [], set()
+    for domain in job.sources:
+        shard = job.space.dataset.shard(domain, "val") or job.space.dataset.pretraining_shards(domain)[0]
+        order = np.random.default_rng(job.seed).permutation(len(shard))
+        row = next((row for row in order if shard.samples[row].label not in used), order[0])
+        used.add(shard.samples[row].label)
+        images.append(job.space.pixels.open(shard, size)[row])
+    return torch.from_numpy(np.stack(images)) / 255
+
+
+def stylemix(plan: Plan, out: Path) -> None:
+    """The paper's Fig. 2."""
+    job = plan.entries[0].pretraining
+    images, n = _group(job, _STYLEMIX_SIZE), len(job.sources)
+    draws = Draws(job.seed, 0, n)
+    lam, mu = draws.uniform(n), other_domain_weights(draws.uniform(n))
+    columns = [("image x", images.numpy())]
+    for i, domain in enumerate(job.sources):
+        view = style_mix(images, lam, torch.eye(n)[i].expand(n, n))
+        view[i] = torch.nan
+        columns.append((f"Eq. 1, style of\n{domain}", view.numpy()))
+    columns.append(("Eq. 2,\nmixed view v", style_mix(images, lam, mu).numpy()))
+    figures.image_grid(job.sources, columns, _title(plan, "Content-preserved style mix", trained=False), out)
+
+
+@torch.no_grad()
+def reconstruction(plan: Plan, out: Path) -> None:
+    """The paper's Fig. 4. As in MAE's figures, the visible patches are shown as they were given."""
+    (name, job), *others = _first_jobs(plan).items()
+    if others or not issubclass(job.row.cls, MAE):
+        raise UserError("A reconstruction shows one masked autoencoder: give --method dimae or --method mae.")
+    images = _group(job, job.space.start.spec.image_size)
+    prepare(plan, [job])
+    method = build_method(
+        job.row, job.space.start.encoder(job.seed), replace(job.training, device=Device.choose("cpu"))
+    )
+    method.load_state_dict(load_file(job.run().folder / METHOD_FILE))
+    assert isinstance(method, MAE)
+    encoder, size = method.eval().encoder, method.encoder.patch_size
+    batch = Batch([images], torch.arange(len(images)), Draws(job.seed, 0, len(images)))
+    method.prepare(batch)
+    visible, masked = method.mask(batch)
+    tokens = encoder.encode_visible(batch.views[-1], visible)
+
+    def filled(view: Tensor, patches: Tensor) -> figures.Array:
+        whole = patchify(encoder.normalize(view), size).scatter(1, masked[..., None].expand_as(patches), patches)
+        return (unpatchify(whole, size) * encoder.std + encoder.mean).numpy()
+
+    truth = masked_patches(encoder.normalize(images), masked, size)
+    columns = [("image", images.numpy()), ("encoder's input", filled(batch.views[-1], 0 * truth))]
+    decoders = list(method.decoders) if isinstance(method, DiMAE) else [method.decoder]
+    for domain, decoder in zip(job.sources, decoders, strict=False):
+        patches = decoder(tokens, visible, masked)
+        if method.config.normalize_patches:
+            patches = patches * truth.std(dim=2, keepdim=True) + truth.mean(dim=2, keepdim=True)
+        columns.append((f"decoder of\n{domain}" if len(decoders) > 1 else "decoder", filled(images, patches)))
+    scale = "; each patch's mean and contrast are the image's" * method.config.normalize_patches
+    figures.image_grid(job.sources, columns, _title(plan, f"Masked patches as {name} fills them in{scale}"), out)
+
+
+def tsne(plan: Plan, out: Path) -> None:
+    """The paper's Fig. 3: the same train images of the source domains for every method."""
+    jobs, first = _first_jobs(plan), plan.entries[0].pretraining
+    share = max(1, _TSNE_POINTS // len(first.sources))
+    shards = (plan.space.dataset.pretraining_shards(domain)[0] for domain in first.sources)
+    shown = Subset(tuple((shard, tuple(range(min(share, len(shard))))) for shard in shards))  # content order is random
+    prepare(plan, list(jobs.values()))
+    order, points = np.random.default_rng(0).permutation(len(shown)), {}  # so that no domain is drawn on top
+    for name, job in jobs.items():
+        features = StandardScaler().fit_transform(Frozen(job.space, job.run(), job.sources).features(shown))
+        embedding = TSNE(perplexity=min(30, (len(shown) - 1) / 3), init="random", random_state=job.seed)
+        points[name] = embedding.fit_transform(features)[order]
+    samples = list(shown)
+    groupings = {"domain": [samples[i].domain for i in order], "class": [samples[i].label or "(none)" for i in order]}
+    figures.scatter_grid(points, groupings, _title(plan, "t-SNE of the source images' standardised features"), out)
+
+
+def curves(plan: Plan, out: Path) -> None:
+    jobs = [(job, entries) for job, entries in plan.by_pretraining() if job.row.pretrains]
+    prepare(plan, [job for job, _ in jobs])
+    losses: dict[str, dict[str, list[float]]] = {}
+    for job, entries in jobs:
+        unseen = [domain for domain in plan.space.dataset.domains if domain not in job.sources]
+        line = (f"without {unseen[0]}, " if len(unseen) == 1 else "") + f"seed {job.seed}"
+        if values := json.loads((job.run().folder / LOSSES_FILE).read_text(encoding="utf-8")):
+            losses.setdefault(row_name(entries[0].description), {})[line] = values
+    if not losses:
+        raise UserError("None of these methods has a pretraining loss to draw.")
+    figures.curves(losses, _title(plan, "Pretraining loss"), out)
+
+
+KINDS: dict[str, Callable[[Plan, Path], None]] = {
+    "stylemix": stylemix,
+    "reconstruction": reconstruction,
+    "tsne": tsne,
+    "curves": curves,
+}

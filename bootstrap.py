@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
-DEMO = ["run", "--method", "dimae,mae,no-pretrain", "--protocol", "demo-cross"]
+DEMO = ["run", "--method", "dimae,no-pretrain", "--protocol", "demo-cross"]
 
 
 def step(*command: str) -> None:

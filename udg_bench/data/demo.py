@@ -49,6 +49,12 @@ def _canvas(colour: Colour) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     return image, ImageDraw.Draw(image)
 
 
+def _inside(outline: Points) -> Image.Image:
+    mask, pen = _canvas((0, 0, 0))
+    pen.polygon(outline, fill="white")
+    return mask.convert("L")
+
+
 def _poster(outline: Points, rng: random.Random) -> Image.Image:
     image, pen = _canvas(_colour(rng, 0.25, 1.0))
     pen.polygon(outline, fill=_colour(rng, 0.9, 0.8), outline="black", width=3)
@@ -57,6 +63,10 @@ def _poster(outline: Points, rng: random.Random) -> Image.Image:
 
 def _pencil(outline: Points, rng: random.Random) -> Image.Image:
     image, pen = _canvas((255, 255, 255))
+    for x in range(-_CANVAS, _CANVAS, 6):  # hatching
+        pen.line([(x, _CANVAS), (x + _CANVAS, rng.uniform(-4, 4))], fill=(rng.randrange(60, 140),) * 3, width=2)
+    image = Image.composite(image, _canvas((255, 255, 255))[0], _inside(outline))
+    pen = ImageDraw.Draw(image)
     for _ in range(3):
         shaky = [(x + rng.uniform(-3, 3), y + rng.uniform(-3, 3)) for x, y in outline]
         pen.line([*shaky, shaky[0]], fill=(rng.randrange(110),) * 3, width=2)
@@ -74,9 +84,7 @@ def _mosaic(outline: Points, rng: random.Random) -> Image.Image:
         colours = bytes(part for _ in range(16 * 16) for part in _colour(rng, saturation, rng.uniform(low, high)))
         return Image.frombytes("RGB", (16, 16), colours).resize((_CANVAS, _CANVAS), Image.Resampling.NEAREST)
 
-    mask, pen = _canvas((0, 0, 0))
-    pen.polygon(outline, fill="white")
-    return Image.composite(tiles(0.6, 0.15, 0.45), tiles(0.25, 0.6, 0.9), mask.convert("L"))
+    return Image.composite(tiles(0.6, 0.15, 0.45), tiles(0.25, 0.6, 0.9), _inside(outline))
 
 
 STYLES: dict[str, Callable[[Points, random.Random], Image.Image]] = {
@@ -89,9 +97,9 @@ STYLES: dict[str, Callable[[Points, random.Random], Image.Image]] = {
 
 def draw(style: str, shape: str, name: str) -> Image.Image:
     rng = random.Random(f"{style}/{shape}/{name}")
-    centre = _CANVAS * complex(rng.uniform(0.43, 0.57), rng.uniform(0.43, 0.57))
-    angle = rng.uniform(-0.3, 0.3)
-    turn = _CANVAS * rng.uniform(0.28, 0.4) * complex(math.cos(angle), math.sin(angle))
+    centre = _CANVAS * complex(rng.uniform(0.48, 0.52), rng.uniform(0.48, 0.52))
+    angle = rng.uniform(-0.12, 0.12)
+    turn = _CANVAS * rng.uniform(0.38, 0.44) * complex(math.cos(angle), math.sin(angle))
     outline = [(z.real, z.imag) for z in (centre + turn * complex(*point) for point in SHAPES[shape])]
     return STYLES[style](outline, rng).resize((SIZE, SIZE), Image.Resampling.BICUBIC)
 

@@ -12,6 +12,7 @@ from udg_bench.report.words import row_name
 from udg_bench.store.records import Record
 
 _HOLE = "-"
+_FITTED = 90  # per cent of the labels
 
 
 def new_table() -> Table:
@@ -144,6 +145,9 @@ def _footnotes(records: Sequence[Record]) -> Iterator[str]:
         yield "The images are synthetic: these numbers say nothing about real data."
     if first["preset"] == "smoke":
         yield "The smoke preset barely trains: it tests the plumbing and ranks nothing."
+    fits = [record["train_accuracy"] for record in records if record["evaluator"] == "finetune"]
+    if fits and min(fits) < _FITTED and first["preset"] != "smoke":
+        yield f"Fine-tuning got as few as {min(fits):.0f}% of its own labels right: the budget limits those scores."
     if first["data_departure"]:
         yield f"Not the official {first['dataset']}: {first['data_departure']}."
     if first["n_skipped"]:

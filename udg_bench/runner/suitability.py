@@ -30,7 +30,7 @@ def review(dataset: Dataset, entries: Sequence[Entry], progress: Progress) -> No
             raise UserError(f"Scoring {cell.target} needs labels of two classes or more, and there are {len(taught)}.")
         if not taught & tested:
             raise UserError(
-                f"{cell.target} shares no class with its sources: it has {_some(tested)}, and they have {_some(taught)}."
+                f"{cell.target} shares no class with its sources: it has {_some(tested)}; they have {_some(taught)}."
             )
         if untaught := tested - taught:
             warnings.append(f"No label teaches {_some(untaught)}, so those images of {cell.target} count as errors.")

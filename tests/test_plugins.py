@@ -131,6 +131,7 @@ def test_a_nan_stops_its_job_names_the_step_and_spares_the_others(cli):
         ("def loss(self, batch):\n    return batch.labels", "mine.py, line 15"),
         ("def pretrain(self, sources):\n    return self.encoder", "left the encoder unchanged"),
         ("def pretrain(self, sources):\n    super().pretrain(sources)", "must return self.encoder"),
+        ("def setup(self, sources):\n    open('absent.txt')", "FileNotFoundError"),
         ("def embed(self, images):\n    return images", "overrides embed"),
         (HOOK.format("2 * z"), "only its weights are saved"),
     ],
@@ -138,6 +139,12 @@ def test_a_nan_stops_its_job_names_the_step_and_spares_the_others(cli):
 def test_a_faulty_method_posts_no_score(cli, body, words):
     result = cli(*SMOKE, "--method=mine", plugin(body))
     assert result.exit_code == 1 and result.stdout == "" and words in result.stderr
+
+
+def test_odd_details_cost_no_finished_training(records):
+    body = "def build(self):\n    self.details = {'size': torch.tensor(3), 'ratio': float('nan')}"
+    (record,) = records(*ONE_CELL, "--method=mine", plugin(body), "--results=out")
+    assert record["pretraining"]["details"] == {"size": "tensor(3)", "ratio": "NaN"}
 
 
 def test_a_methods_prints_stay_out_of_the_json(records):

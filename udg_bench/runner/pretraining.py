@@ -119,10 +119,14 @@ class Pretraining:
                 raise JobError("pretraining left the encoder unchanged; `udg-bench check-method` may tell why")
             if not is_plain(encoder):
                 raise JobError(NOT_PLAIN)
-            state = {name: value.cpu().contiguous().clone() for name, value in method.state_dict().items()}
+            state = {
+                name: value.cpu().contiguous().clone()
+                for name, value in method.state_dict().items()
+                if isinstance(value, torch.Tensor)
+            }
             (folder / METHOD_FILE).write_bytes(save(state))
-            (folder / LOSSES_FILE).write_text(json.dumps(method.losses), encoding="utf-8")
-            details = method.details
+            (folder / LOSSES_FILE).write_text(json.dumps([float(loss) for loss in method.losses]), encoding="utf-8")
+            details = json.loads(json.dumps(method.details, default=str), parse_constant=str)  # whatever it holds
         encoder.save(folder / ENCODER_FILE)
         return {
             "encoder_id": encoder.identity(),

@@ -21,7 +21,7 @@ from udg_bench.evaluation.finetune import Classifier
 from udg_bench.methods.base import Training
 from udg_bench.plugins import located
 from udg_bench.runner.pending import Pending
-from udg_bench.runner.pretraining import Pretraining, build_method, pretrain
+from udg_bench.runner.pretraining import NOT_PLAIN, Pretraining, build_method, is_plain, pretrain
 from udg_bench.runner.scoring import Scoring
 from udg_bench.runner.workspace import Workspace
 
@@ -77,7 +77,8 @@ def _scoring_seconds(space: Workspace, pending: Pending) -> float:
 
 def _check_builds(job: Pretraining) -> None:
     try:
-        build_method(job.row, job.space.start.encoder(0), job.training)
+        if not is_plain(build_method(job.row, job.space.start.encoder(0), job.training).encoder):
+            raise UserError(f"{NOT_PLAIN}.")
     except UserError as error:
         raise UserError(f"{job.row.recipe.name}: {error}") from None
     except Exception as error:

@@ -79,6 +79,9 @@ class Cache:
             self.root.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:
+            root, place = self.root.absolute(), Path(str(error.filename or self.root)).absolute()
+            if error.errno is None or not (place.is_relative_to(root) or root.is_relative_to(place)):
+                raise  # a method's own file, say
             raise UserError(
                 f"Cannot write to the cache {self.root}: {error.strerror or error}. "
                 "Choose a writable folder with room, using --cache."

@@ -1,0 +1,46 @@
+"""The examples in the manual work."""
+
+import re
+import shlex
+from pathlib import Path
+
+from helpers import png_bytes, write
+
+import udg_bench
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
+
+
+def test_the_python_api_page(quick_demo):
+    names = {"__name__": "notebook"}
+    for block in blocks("python-api.md", "python"):
+        exec(block, names)
+    assert list(names["table"]["label_fraction"]) == [0.01, 0.05] * 2 and names["features"].shape == (8, 32)
+    assert list(names["mine"]["variant"]) == [{"budget.steps": 10}] * 4
+
+
+def test_the_commands_that_add_a_method(cli):
+    for line in blocks("adding-a-method.md", "sh")[0].splitlines():
+        result = cli(*shlex.split(line)[1:], *["--preset=smoke"] * (" run " in line))
+        assert result.exit_code == 0, result.stderr
+    assert re.search(r"^  my-method .*\n  dimae ", result.stdout, re.M)
+
+
+def test_the_protocol_files(records):
+    folders = [f"{domain}/{label}" for domain in ("art", "photo", "sketch") for label in ("cat", "dog", "owl")]
+    write({f"{folder}/{i}.png": png_bytes([n, i]) for n, folder in enumerate(folders) for i in range(3)}, "images")
+    own, ablation = blocks("protocols.md", "toml")
+    Path("own.toml").write_text(own)
+    Path("ablation.toml").write_text(ablation)
+    assert [record["total"] for record in records("--protocol=own.toml")] == [6, 6]
+    assert len(records("--protocol=ablation.toml", "--method=moco-v3", "--dry-run")) == 6
+
+
+def test_every_public_name_exists_and_every_record_field_is_documented(records):
+    api, results = ((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("python-api.md", "results.md"))
+    assert all(getattr(udg_bench, name).__name__ == name and name in api for name in udg_bench.__all__)
+    assert [key for key in records("--targets=neon", "--fractions=1")[0] if f"`{key}`" not in results] == []

@@ -7,7 +7,7 @@ from udg_bench.config import parse_value, read_recipe
 from udg_bench.errors import UserError
 from udg_bench.hashing import source_digest
 
-RECIPE = 'class = "udg_bench.methods.mae:MAE"\ntitle = "Café"\n\n[method]\nmask_ratio = 0.5\n'
+RECIPE = 'schema_version =\xa0"1"\nclass = "udg_bench.methods.mae:MAE"\ntitle = "Café"\n\n[method]\nmask_ratio = 0.5\n'
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])

@@ -73,11 +73,11 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 def read_recipe(path: Path) -> Table:
     """A method, protocol or preset file, with its format version checked and removed."""
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))  # pasted from a web page
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
     version = table.pop("schema_version", 1)
-    if version != RECIPE_VERSION:
+    if str(version) != str(RECIPE_VERSION):
         raise UserError(
             f"{path} has schema_version {version!r}; this udg-bench reads version {RECIPE_VERSION}. Upgrade udg-bench."
         )

@@ -6,4 +6,4 @@ import unicodedata
 
 def canonical(name: str) -> str:
     """`Art Painting`, `art-painting` and `art_painting` are one name."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())

@@ -28,7 +28,7 @@ BACKBONE, SEEDS, TOLERANCE, BATCH = "resnet18.a1_in1k", (0, 1, 2, 3, 4), 0.5, 8
 
 @torch.no_grad()
 def timm_features(paths: list) -> dict:
-    model = timm.create_model(BACKBONE, pretrained=True, num_classes=0).eval()
+    model = timm.create_model(BACKBONE, pretrained=True, num_classes=0).eval().to(memory_format=torch.channels_last)
     resize = transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC)
     normalize = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     view = transforms.Compose([resize, transforms.ToTensor(), normalize])

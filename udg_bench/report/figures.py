@@ -29,7 +29,7 @@ def output_files(out: Path) -> list[Path]:
 def _figure(width: float, height: float, title: str, out: Path) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
-        figure.suptitle(title, wrap=True)
+        figure.suptitle(title, wrap=True, fontsize=8)
         yield figure
         try:
             for file in output_files(out):

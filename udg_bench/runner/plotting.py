@@ -80,7 +80,7 @@ def stylemix(plan: Plan, out: Path) -> None:
 
 @torch.no_grad()
 def reconstruction(plan: Plan, out: Path) -> None:
-    """The paper's Fig. 4. As in MAE's figures, the visible patches are shown as they were given."""
+    """The paper's Fig. 4. As in MAE's figures, the visible patches are the image's own."""
     (name, job), *others = _first_jobs(plan).items()
     if others or not issubclass(job.row.cls, MAE):
         raise UserError("A reconstruction shows one masked autoencoder: give --method dimae or --method mae.")
@@ -110,7 +110,7 @@ def reconstruction(plan: Plan, out: Path) -> None:
             patches = patches * truth.std(dim=2, keepdim=True) + truth.mean(dim=2, keepdim=True)
         columns.append((f"decoder of\n{domain}" if len(decoders) > 1 else "decoder", filled(images, patches)))
     scale = "; each patch's mean and contrast are the image's" * method.config.normalize_patches
-    figures.image_grid(job.sources, columns, _title(plan, f"Masked patches as {name} fills them in{scale}"), out)
+    figures.image_grid(job.sources, columns, _title(plan, f"Masked patches filled in by {name}{scale}"), out)
 
 
 def tsne(plan: Plan, out: Path) -> None:

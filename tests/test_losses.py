@@ -188,7 +188,7 @@ def test_adco():
 
 
 def test_diul():
-    method, batch = trained("diul")
+    method, batch = trained("diul", overrides={"temperature": 0.07, "bank_temperature": 0.02})
     q, k, logits = (outputs_of(part) for part in (method.projector, method.key_encoder, method.domain_predictor))
     loss = method.loss(batch)
 
@@ -242,7 +242,7 @@ def test_deepall_mi_rotnet():
 
 
 def test_deepall_mi_aet():
-    method, batch = trained("deepall-mi-aet", per_domain=3)
+    method, batch = trained("deepall-mi-aet", per_domain=3, overrides={"domain_weight": 0.1})
     errors = []
     for x, y, matrix in zip(*batch.views, batch.extras["homography"], strict=True):
         torch.testing.assert_close(y[None], warp(x[None], matrix[None]))

@@ -44,9 +44,9 @@ def main() -> int:
     choices = {"evaluator": "linear", "backbone": BACKBONE, "init": "imagenet", **vars(parser.parse_args())}
     plan = make_plan(Request(("no-pretrain",), "pacs-cross", "paper", SEEDS, **choices), Terminal())
     plan.results = None
+    features = timm_features([sample.path for sample in plan.space.dataset.samples])
     outcome = execute(plan)
     outcome.raise_failures()
-    features = timm_features([sample.path for sample in plan.space.dataset.samples])
 
     def arrays(paths: list) -> tuple:
         return np.array([features[path] for path in paths]), [path.parent.name.lower() for path in paths]

@@ -60,7 +60,12 @@ def same_as_unbroken(cli, options, resumed):
 
 @pytest.mark.parametrize(
     ("method", "more"),
-    [("diul", []), ("domclp", []), ("moco-v2", ["--backbone=resnet18", "--set=optimizer.name=lars"])],
+    [
+        ("diul", []),
+        ("domclp", []),
+        ("byol", ["--set=optimizer.heads_first=0.5"]),
+        ("moco-v2", ["--backbone=resnet18", "--set=optimizer.name=lars"]),
+    ],
 )
 def test_signals_write_a_checkpoint_and_the_same_command_ends_as_an_unbroken_one(cli, interrupt, method, more):
     options = [*CELLS, f"--method={method}", "--set=finetune.batch=4", *more]

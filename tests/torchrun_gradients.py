@@ -28,12 +28,13 @@ def gap(name, group, training, accumulate=1, **request):
 
 
 def in_step(name, group, **request):
-    """Whether all processes hold the same state after three steps."""
+    """Whether all processes hold the same state after three steps, which moved the encoder."""
     method, sources = make_method(name, per_domain=4, **request)
     method.run = replace(method.run, group=group)
+    before = method.encoder.sha256()
     method.pretrain(sources)
     first, second = group.gather(torch.cat([value.double().flatten() for value in tensors_of(method).values()])[None])
-    return torch.equal(first, second) and len(method.losses) == 3
+    return torch.equal(first, second) and len(method.losses) == 3 and method.encoder.sha256() != before
 
 
 group = join(torch.device("cpu"))
@@ -42,7 +43,8 @@ found = {
     "training": {name: gap(name, group, True) for name in ("moco-v3", "byol", "simclr-v2")},
     "accumulated": {name: gap(name, group, True, 2) for name in ("dimae", "moco-v2")},
     "in step": {name: in_step(name, group) for name in PRETRAINING}
-    | {"resnet": in_step("brad", group, backbone="resnet18")},
+    | {"resnet": in_step("brad", group, backbone="resnet18")}
+    | {"heads first": in_step("moco-v3", group, overrides={"optimizer.heads_first": 0.5})},
 }
 if group.rank == 0:
     print(json.dumps(found))

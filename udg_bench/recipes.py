@@ -66,7 +66,7 @@ class Ablation:
 
 @dataclass(frozen=True)
 class Sizes:
-    """What a preset sets."""
+    """What a preset sets, and a protocol may change in it."""
 
     backbone: dict[str, Any] = field(default_factory=dict)
     budget: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +79,7 @@ class Preset(Sizes):
     description: str = ""
     extends: str | None = None  # its settings apply first, and so do methods' settings for it
     keep_records: bool = True  # in ./results, when the user names no folder
+    optimizer: dict[str, Any] = field(default_factory=dict)  # for the keys that a method's recipe leaves open
 
 
 @dataclass(frozen=True)

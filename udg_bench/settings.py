@@ -1,8 +1,8 @@
 """Every setting that `--set` can change, apart from each method's own `Config`."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal
 
 from udg_bench.config import Count, Natural, Positive, Proper, Range, Share, Weight
 from udg_bench.errors import UserError
@@ -10,6 +10,9 @@ from udg_bench.errors import UserError
 MAX_IMAGE_SIZE = 1024
 Beta = Annotated[float, Range(0, 0.999999)]
 Evaluator = Literal["linear", "knn", "finetune"]
+# At these values a setting is left out of records and cache keys, so that those made without it stay the same cells.
+# Any new setting belongs here.
+UNSTATED = {"backbone.scored_pooling": "same", "optimizer.heads_first": 0.0, "optimizer.encoder_rate": 1.0}
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Backbone:
     heads: Annotated[int, Range(0, 128)] = 0
     # Input mean and deviation. "auto": what the weights expect, or ImageNet's. "half": 0.5 and 0.5.
     normalization: Literal["auto", "imagenet", "half"] = "auto"
+    # What evaluators pool by, if not as pretraining did. It changes no pretraining, so one serves both.
+    scored_pooling: Literal["same", "mean", "token"] = "same"
 
     @property
     def decoded_size(self) -> int:
@@ -61,6 +66,10 @@ class Optimizer:
     momentum: Beta = 0.9
     warmup: Share = 0.04  # of all steps
     schedule: Literal["cosine", "constant"] = "cosine"
+    # For a start that is already good. The encoder waits this share of the steps while new heads and decoders
+    # train, then follows a schedule of its own over the rest, at `encoder_rate` times `lr`.
+    heads_first: Annotated[float, Range(0, 0.99)] = 0.0
+    encoder_rate: Positive = 1.0
 
     def peak_lr(self, batch_size: int) -> float:
         return self.lr * batch_size / self.lr_batch if self.lr_batch else self.lr
@@ -99,3 +108,12 @@ class Settings:
     optimizer: Optimizer = field(default_factory=Optimizer)
     labels: Labels = field(default_factory=Labels)
     linear: Linear = field(default_factory=Linear)
+
+    def stated(self) -> dict[str, dict[str, Any]]:
+        """By section, as records hold them."""
+        return {
+            section: {
+                key: value for key, value in values.items() if (f"{section}.{key}", value) not in UNSTATED.items()
+            }
+            for section, values in asdict(self).items()
+        }

@@ -107,6 +107,8 @@ def train(task: Task, advance: Advance, journal: Journal, group: Group = ALONE) 
     ):
         for step in range(len(losses), task.steps):
             torch.manual_seed(task.seed * _SEED_STRIDE + group.rank * _RANK_STRIDE + step + 1)  # for dropout
+            for optimizer in task.optimizers:
+                optimizer.prepare(step)
             with torch.no_grad():
                 task.before_step(step)
             unread.append(backward(task.terms(step)))

@@ -22,8 +22,12 @@ def rate_factor(settings: Optimizer, step: int, steps: int) -> float:
 
 
 class ScheduledOptimizer:
-    def __init__(self, parameters: Parameters, settings: Optimizer, batch_size: int, steps: int) -> None:
-        self._settings, self._steps, self._peak = settings, steps, settings.peak_lr(batch_size)
+    """Its schedule spans the steps from `first` to `steps`."""
+
+    def __init__(
+        self, parameters: Parameters, settings: Optimizer, batch_size: int, steps: int, first: int = 0
+    ) -> None:
+        self._settings, self._steps, self._first, self._peak = settings, steps, first, settings.peak_lr(batch_size)
         decayed: list[nn.Parameter] = []
         exempt: list[nn.Parameter] = []
         for name, parameter in parameters:
@@ -41,7 +45,15 @@ class ScheduledOptimizer:
             self.optimizer = LARS(groups, self._peak, settings.momentum)
 
     def rate(self, step: int) -> float:
-        return self._peak * rate_factor(self._settings, step, self._steps)
+        if step < self._first:
+            return 0.0
+        return self._peak * rate_factor(self._settings, step - self._first, self._steps - self._first)
+
+    def prepare(self, step: int) -> None:
+        """Before `first` its parameters take no gradient, which also spares their backward pass."""
+        for group in self.optimizer.param_groups if self._first else []:
+            for parameter in group["params"]:
+                parameter.requires_grad_(step >= self._first)
 
     def step(self, step: int) -> None:
         for group in self.optimizer.param_groups:

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from udg_bench.engine.device import Device
 from udg_bench.engine.group import ALONE, Group
 from udg_bench.engine.loop import Journal, Loss, Task, train
 from udg_bench.engine.optim import ScheduledOptimizer
+from udg_bench.errors import JobError
 from udg_bench.nn.encoder import Encoder, evaluating
 from udg_bench.progress import Advance
 from udg_bench.settings import Optimizer
@@ -224,11 +225,21 @@ class LoopMethod(Method):
         return self.encoder
 
     def _optimizers(self) -> list[ScheduledOptimizer]:
-        settings = {"": self.run.optimizer, **self.own_optimizers()}
+        run, own = self.run, self.own_optimizers()
+        settings, waits = {"": run.optimizer, **own}, int(run.optimizer.heads_first * run.steps)
+        if waits or run.optimizer.encoder_rate != 1:
+            usual = own.get("encoder", run.optimizer)
+            settings["encoder"] = replace(usual, lr=usual.lr * run.optimizer.encoder_rate)
         groups: dict[str, list[tuple[str, nn.Parameter]]] = {owner: [] for owner in settings}
         for name, parameter in self.named_parameters():
             attribute = name.partition(".")[0]
             groups[attribute if attribute in settings else ""].append((name, parameter))
-        if idle := [owner for owner, parameters in groups.items() if not parameters]:
+        if idle := [owner for owner in own if not groups[owner]]:
             raise ValueError(f"own_optimizers names {idle[0]!r}, which holds no parameters")
-        return [ScheduledOptimizer(groups[key], settings[key], self.run.batch_size, self.run.steps) for key in groups]
+        if waits and not any(p.requires_grad for owner in groups if owner != "encoder" for _, p in groups[owner]):
+            raise JobError("it has no head or decoder to train first; add --set optimizer.heads_first=0")
+        return [
+            ScheduledOptimizer(parameters, settings[owner], run.batch_size, run.steps, waits * (owner == "encoder"))
+            for owner, parameters in groups.items()
+            if parameters
+        ]

@@ -1,6 +1,7 @@
 """From a backbone's name to a description of the encoder."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -56,7 +57,7 @@ def specify(
     if settings.normalization != "auto":
         mean, std = _NORMALIZATIONS[settings.normalization]
     if family(name) == "resnet":
-        if settings.pooling == "token" or settings.heads:
+        if "token" in (settings.pooling, settings.scored_pooling) or settings.heads:
             raise UserError(f"{name} is a ResNet: it has no class token to pool and no attention heads.")
         return EncoderSpec(name, architecture, arguments, settings.image_size, mean, std)
     if sized := _SIZED_VIT.fullmatch(name):
@@ -66,8 +67,15 @@ def specify(
             raise UserError(f"The backbone {name!r} is past the limits of width 2048 and depth 64.")
     # With fc_norm off, the mean is taken after the final norm that the weights were trained with.
     arguments = {"global_pool": "avg", "fc_norm": False, **arguments, "img_size": settings.image_size}
-    if settings.pooling != "auto":
-        arguments["global_pool"] = "avg" if settings.pooling == "mean" else "token"
     if settings.heads:
         arguments["num_heads"] = settings.heads
-    return EncoderSpec(name, architecture, arguments, settings.image_size, mean, std, norm_eps)
+    return repooled(
+        EncoderSpec(name, architecture, arguments, settings.image_size, mean, std, norm_eps), settings.pooling
+    )
+
+
+def repooled(spec: EncoderSpec, pooling: str) -> EncoderSpec:
+    """The same network, pooled by `mean` or `token`. Any other word keeps its own pooling."""
+    if pooling not in ("mean", "token") or pooling == spec.pooling:
+        return spec
+    return replace(spec, arguments={**spec.arguments, "global_pool": "avg" if pooling == "mean" else "token"})

@@ -37,4 +37,7 @@ def hardware_note(records: Sequence[Record]) -> str:
         hardware = job["hardware"]
         threads = f" ({plural(hardware['threads'], 'thread')})" * (hardware["device"] == "cpu")
         places.add(f"{hardware['name']}{threads} in {job['precision']}")
-    return f"Compute is one seed's time to pretrain and score the row, on {'; '.join(sorted(places))}."
+    return (
+        "Compute is one seed's time to pretrain and score the row, without extracting frozen features, "
+        f"on {'; '.join(sorted(places))}."
+    )

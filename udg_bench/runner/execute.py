@@ -17,6 +17,7 @@ from udg_bench.runner.jobs import Fit, Strand
 from udg_bench.runner.journal import discard_checkpoints, log_file
 from udg_bench.runner.plan import Plan
 from udg_bench.runner.recording import Entry
+from udg_bench.runner.repooling import as_scored
 from udg_bench.runner.scoring import Fitted
 from udg_bench.store.cache import Address, Artifact
 from udg_bench.store.files import claimed
@@ -70,6 +71,7 @@ class Executor:
             return strand.id in self.failures
         if job.row.pretrains and self._sweep.facts(strand.id).get("state") != "done":
             self._sweep.mark(strand.id, "done", **self._log(job.address))
+        encoder = as_scored(job, encoder)
         frozen = Frozen(job.space, encoder, job.sources)
         for fit in strand.fits:
             if self._is_open(fit):

@@ -41,9 +41,9 @@ class Frozen:
         return {"effective_rank": rank, "domain_accuracy": domain_accuracy(by_domain)}
 
     def features(self, subset: Subset) -> Features:
-        return np.concatenate([self._of_shard(shard)[list(rows)] for shard, rows in subset.parts if rows])
+        return np.concatenate([self.of_shard(shard)[list(rows)] for shard, rows in subset.parts if rows])
 
-    def _of_shard(self, shard: Shard) -> Features:
+    def of_shard(self, shard: Shard) -> Features:
         def build(folder: Path) -> dict[str, Any]:
             pixels = self._space.pixels.open(shard, self.encoder.image_size)
             title = f"features of {shard.domain} ({shard.split})"

@@ -33,7 +33,7 @@ def describe_plan(plan: Plan, pending: Pending, time: str) -> list[str]:
         "methods": ("; ".join(dict.fromkeys(names)) or "none") + varied,
         "preset": plan.preset + (f" ({plan.preset_reason})" if plan.preset_reason else ""),
         "backbone": "; ".join(
-            f"{s.spec.name}, {s.spec.image_size} px, {s.spec.pooling} pooling, init {s.init}" for s in starts
+            f"{s.spec.name}, {s.spec.image_size} px, {s.scored_spec.pooling} pooling, init {s.init}" for s in starts
         ),
         "device": describe_device(space),
         "pretrain": f"{len(pending.pretrainings)} to run, {pending.cached_pretrainings} cached",

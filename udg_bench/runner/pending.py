@@ -7,6 +7,7 @@ from udg_bench.runner.frozen import features_address
 from udg_bench.runner.plan import Plan
 from udg_bench.runner.pretraining import Pretraining
 from udg_bench.runner.recording import Entry
+from udg_bench.runner.repooling import scored_id
 from udg_bench.runner.scoring import Scoring
 from udg_bench.store.cache import Address
 
@@ -43,9 +44,7 @@ def find_pending(plan: Plan) -> Pending:
                 pending.pretrainings.append(job)
                 pending.pixels += job.pixel_needs()
                 pending.outdated += space.is_outdated(job.address)
-        # Until an encoder exists, its address stands in for its identity.
-        unborn = job.address.key if job.row.pretrains else job.space.start.identity(job.seed)
-        encoder_id = artifact.info["encoder_id"] if artifact else unborn
+        encoder_id = scored_id(job, artifact)
         for entry in entries:
             scoring, address = entry.scoring, entry.scoring.address(encoder_id)
             if space.find(address):

@@ -27,6 +27,7 @@ from udg_bench.runner.building import build_method
 from udg_bench.runner.frozen import Frozen
 from udg_bench.runner.plan import Plan
 from udg_bench.runner.pretraining import LOSSES_FILE, METHOD_FILE, Pretraining
+from udg_bench.runner.repooling import as_scored
 from udg_bench.runner.running import prepare
 
 _TSNE_POINTS = 1800
@@ -123,7 +124,8 @@ def tsne(plan: Plan, out: Path) -> None:
     prepare(plan, list(jobs.values()))
     order, points = np.random.default_rng(0).permutation(len(shown)), {}  # so that no domain is drawn on top
     for name, job in jobs.items():
-        features = StandardScaler().fit_transform(Frozen(job.space, job.run(), job.sources).features(shown))
+        frozen = Frozen(job.space, as_scored(job, job.run()), job.sources)
+        features = StandardScaler().fit_transform(frozen.features(shown))
         embedding = TSNE(perplexity=min(30, (len(shown) - 1) / 3), init="random", random_state=job.seed)
         points[name] = embedding.fit_transform(features)[order]
     samples = list(shown)

@@ -61,7 +61,7 @@ class Pretraining:
                 "config": row.config,
                 "images": [[shard.sha256 for shard in shards] for shards in self.shards],
                 "decoded_size": row.settings.backbone.decoded_size,
-                "optimizer": run.optimizer,
+                "optimizer": row.settings.stated()["optimizer"],
                 "budget": [run.steps, run.batch_per_domain],
                 "precision": run.device.precision,
                 "seed": self.seed,

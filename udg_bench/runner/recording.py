@@ -38,7 +38,7 @@ class Entry:
         """The part of the record that is known before anything runs."""
         row, scoring, space = self.pretraining.row, self.scoring, self.scoring.space
         dataset, start, cell = space.dataset, space.start, scoring.cell
-        settings = {"method": plain(row.config), **plain(row.settings)}
+        settings = plain({"method": row.config, **row.settings.stated()})
         settings["backbone"] |= {"name": start.spec.name, "init": start.init}  # never a path
         return {
             "schema_version": RECORD_VERSION,
@@ -57,7 +57,7 @@ class Entry:
             "backbone": start.spec.name,
             "init": start.init,
             "init_sha256": start.weights_sha256,
-            "pooling": start.spec.pooling,
+            "pooling": start.scored_spec.pooling,
             "seed": scoring.seed,
             "sources": list(cell.sources),
             "target": cell.target,
@@ -70,7 +70,7 @@ class Entry:
             "labels_sha256": scoring.labelled.sha256,
             "facts": {name: getattr(row.recipe.table, name) for name in field_names(Facts)},
             "settings": settings,
-            "encoder": plain(start.spec),
+            "encoder": plain(start.scored_spec),
             "protocol_definition": {**plain(self.protocol), "data": None},  # never a path
         }
 

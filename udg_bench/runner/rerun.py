@@ -18,6 +18,7 @@ from udg_bench.report.commands import weights_file
 from udg_bench.runner.plan import make_plan
 from udg_bench.runner.request import MAX_SEED, Execution, Request
 from udg_bench.runner.running import run_request
+from udg_bench.settings import UNSTATED
 from udg_bench.store.cache import Cache
 from udg_bench.store.records import Record
 
@@ -66,9 +67,8 @@ def repeat(record: Record, tolerance: float, progress: Progress, init: str | Non
         if planned[key] != record[key]:
             raise UserError(problem)
     job, threads = record["pretraining" if record["pretraining"]["steps"] else "evaluation"], torch.get_num_threads()
-    torch.set_num_threads(
-        max(1, min(job["hardware"]["threads"], _MOST_THREADS))
-    )  # sums depend on it, in their last bits
+    # The last bits of a sum depend on the number of threads.
+    torch.set_num_threads(max(1, min(job["hardware"]["threads"], _MOST_THREADS)))
     try:
         with Cache(chosen["cache"]).in_use():
             outcome = run_request(request, progress)
@@ -88,11 +88,9 @@ def _request(record: Record, init: str | None, chosen: dict[str, Any]) -> Reques
         raise UserError(f"This record began from the weights in {name}. Say where that is with --init.")
     if not 0 <= record["seed"] <= MAX_SEED:
         raise UserError(f"A seed is a whole number from 0 to {MAX_SEED}, not {record['seed']}.")
+    stated = {f"{name}.{key}": value for name, values in record["settings"].items() for key, value in values.items()}
     pretrains = record["pretraining"]["steps"]
-    settings = {
-        section: values for section, values in record["settings"].items() if pretrains or section != "optimizer"
-    }
-    overrides = {f"{section}.{key}": value for section, values in settings.items() for key, value in values.items()}
+    overrides = {k: value for k, value in (UNSTATED | stated).items() if pretrains or not k.startswith("optimizer.")}
     overrides["backbone.init"] = init or name or record["init"]
     return Request(
         methods=(record["method"],),

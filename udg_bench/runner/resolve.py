@@ -87,7 +87,9 @@ def _merged(layers: Iterable[Mapping[str, Table]]) -> dict[str, Table]:
 
 
 def _preset_layers(presets: Sequence[Preset]) -> list[dict[str, Table]]:
-    return [{"backbone": p.backbone, "budget": p.budget, "finetune": p.finetune} for p in presets]
+    return [
+        {section: getattr(p, section) for section in ("backbone", "budget", "finetune", "optimizer")} for p in presets
+    ]
 
 
 def _override_layer(overrides: Mapping[str, Any]) -> dict[str, Table]:

@@ -146,6 +146,8 @@ class Scoring:
 
     def _score(self, frozen: Frozen, fitted: Fitted, title: str) -> dict[str, Any]:
         diagnostics = frozen.diagnostics
+        for shard in self.feature_needs():  # cells share features, so none is timed with them
+            frozen.of_shard(shard)
         if (key := self.fit_key(frozen.id)) not in fitted:
             fitted[key] = self._fit(frozen, title)
         predict, fit_seconds, facts = fitted[key]

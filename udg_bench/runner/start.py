@@ -2,7 +2,7 @@
 
 import copy
 
-from udg_bench.nn.architectures import specify
+from udg_bench.nn.architectures import repooled, specify
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.scratch import random_encoder
 from udg_bench.nn.weights.importer import import_encoder
@@ -17,6 +17,7 @@ class Start:
         else:
             self._first, self.init = random_encoder(specify(settings.name, settings), 0), "scratch"
         self.spec, self.width = self._first.spec, self._first.width
+        self.scored_spec = repooled(self.spec, settings.scored_pooling)
         self.family = "vit" if self._first.is_vit else "resnet"
         self.weights_sha256 = self._first.sha256() if self.imported else None
         self._identities: dict[int, str] = {}

@@ -95,3 +95,11 @@ def test_accumulation_is_the_same_cell_or_is_refused(cli):
     plain = re.sub(r"batch.gather\((\w+)\)", r"\1", Path("mine.py").read_text()).replace("nn.BatchNorm1d(hidden), ", "")
     Path("mine.py").write_text(plain)
     refused(cli(*CELL, "--method=mine", "--plugin=mine.py", "--accumulate=2"), "not that of its parts")
+
+
+def test_a_trial_gives_a_method_as_many_images_as_it_asks_for(cli):
+    options = ["--method=domclp", "--protocol=demo-cross", "--preset=smoke", "--set=method.clusters=[40]"]
+    result = cli("run", *options, "--dry-run")
+    assert result.exit_code == 0 and "leaves out" not in result.stderr
+    result = cli("check-method", "domclp", "--set=method.clusters=[40]")
+    assert "yes   it runs on several processes" in result.stdout

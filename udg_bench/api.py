@@ -8,11 +8,13 @@ import pandas as pd
 
 from udg_bench.cli.terminal import Terminal
 from udg_bench.nn.encoder import Encoder
-from udg_bench.report.frame import to_frame
 from udg_bench.runner import request as parse
 from udg_bench.runner.running import run_request
 from udg_bench.runner.transfer import find_encoder
 from udg_bench.store.cache import Cache
+
+# The fields that are read most often come first in a table.
+_FIRST = ["method", "variant", "target", "label_fraction", "evaluator", "seed", "accuracy", "source_val_accuracy"]
 
 
 def run(
@@ -69,7 +71,8 @@ def run(
     )
     outcome = run_request(request, Terminal(quiet))
     outcome.raise_failures()
-    return to_frame(outcome.records)
+    frame = pd.DataFrame(outcome.records)
+    return frame.reindex(columns=[*_FIRST, *(name for name in frame.columns if name not in _FIRST)])
 
 
 def load_encoder(source: str | Path, *, cache: str | Path | None = None) -> Encoder:

@@ -33,7 +33,7 @@ _PRETRAINING = (
     ),
     click.option("--protocol", required=True, metavar="NAME|FILE", help="See `udg-bench list protocols`."),
     click.option(
-        "--preset", metavar="smoke|cpu|paper", help="Model size and budget. [default: paper on CUDA, else cpu]"
+        "--preset", metavar="smoke|cpu|dinov2|paper", help="Model size and budget. [default: paper on CUDA, else cpu]"
     ),
     click.option("--seeds", metavar="0,1,2", help="[default: 0]"),
     click.option("--targets", metavar="A,B", help="[default: the protocol's]"),

@@ -18,14 +18,15 @@ from udg_bench.engine.device import Device, seeded
 from udg_bench.engine.group import Group
 from udg_bench.engine.loop import Journal
 from udg_bench.engine.snapshot import tensors_of
+from udg_bench.errors import UserError
 from udg_bench.methods.base import LoopMethod, Method, Training, WholeBatchError
-from udg_bench.nn.encoder import evaluating
+from udg_bench.nn.encoder import Encoder, evaluating
 from udg_bench.plugins import located
 from udg_bench.runner.building import build_method, pretrain, uses_shared_loop
 from udg_bench.runner.resolve import Row
 from udg_bench.runner.start import Start
 
-_MOST_IMAGES = 32  # of each domain
+_FEW_IMAGES = 32  # of each domain
 _TOLERANCE = 1e-4
 _PATIENCE = 600.0  # seconds that one simulated process waits for the other
 _OWN_LOOP = "it has a training loop of its own"
@@ -35,10 +36,16 @@ def noise(count: int, size: int) -> Pixels:
     return np.random.default_rng(count).integers(0, 256, (count, 3, size, size), dtype=np.uint8)
 
 
-def noise_like(domain_sizes: Sequence[int], size: int) -> Sources:
-    """A few images for each domain, each domain with its own."""
-    counts = [min(count, _MOST_IMAGES) for count in domain_sizes]
-    return Sources(np.split(noise(sum(counts), size), np.cumsum(counts)[:-1]))
+def build_on_noise(row: Row, encoder: Encoder, run: Training, most: int = _FEW_IMAGES) -> tuple[Method, Sources]:
+    """With a few images for each of the run's domains, or more for a method that refuses so few."""
+    counts = tuple(min(count, most) for count in run.domain_sizes)
+    try:
+        method = build_method(row, encoder, replace(run, domain_sizes=counts))
+    except UserError:
+        if counts == run.domain_sizes:
+            raise
+        return build_on_noise(row, encoder, run, 4 * most)
+    return method, Sources(np.split(noise(sum(counts), row.settings.backbone.decoded_size), np.cumsum(counts)[:-1]))
 
 
 @dataclass(frozen=True)
@@ -72,8 +79,7 @@ class _Interrupting(Journal):
 class Trials:
     def __init__(self, row: Row, start: Start, real: Training) -> None:
         self._row, self._start = row, start
-        self._sources = noise_like(real.domain_sizes, row.settings.backbone.decoded_size)
-        self._run = Training(self._sources.sizes, 4, 2, 0, real.optimizer, Device.choose("cpu"))
+        self._run = Training(real.domain_sizes, 4, 2, 0, real.optimizer, Device.choose("cpu"))
 
     def resuming(self) -> str:
         def trial() -> str:
@@ -145,7 +151,8 @@ class Trials:
             return f"a trial of it fails with {located(error)}"
 
     def _build(self, run: Training) -> Method:
-        return build_method(self._row, self._start.encoder(0), run)
+        method, self._sources = build_on_noise(self._row, self._start.encoder(0), run)  # the same images each time
+        return method
 
     def _ready(self, accumulate: int = 1) -> LoopMethod:
         method = self._build(replace(self._run, accumulate=accumulate))

@@ -21,8 +21,8 @@ from udg_bench.evaluation.finetune import Classifier
 from udg_bench.methods.base import Method
 from udg_bench.nn.encoder import Encoder
 from udg_bench.plugins import located
-from udg_bench.runner.building import build_method, pretrain
-from udg_bench.runner.invariance import noise, noise_like
+from udg_bench.runner.building import pretrain
+from udg_bench.runner.invariance import build_on_noise, noise
 from udg_bench.runner.journal import steps_kept
 from udg_bench.runner.pending import Pending
 from udg_bench.runner.pretraining import Pretraining
@@ -98,10 +98,8 @@ def _step_seconds(run: Callable[[int, int], object], batch: int) -> float:
 
 def trial(job: Pretraining, encoder: Encoder, per_domain: int, steps: int) -> tuple[Method, Sources]:
     """Without the work that a method does once, or only now and then."""
-    sources = noise_like(job.training.domain_sizes, job.row.settings.backbone.decoded_size)
-    run = replace(job.training, domain_sizes=sources.sizes, batch_per_domain=per_domain, steps=steps)
-    run = replace(run, accumulate=1, compile=False)
-    method = build_method(job.row, encoder, run)
+    run = replace(job.training, batch_per_domain=per_domain, steps=steps, accumulate=1, compile=False)
+    method, sources = build_on_noise(job.row, encoder, run)
     if job.row.is_built_in:  # a user's loss may depend on that work
         vars(method).update(setup=lambda sources: None, before_step=lambda sources, step: None)
     return method, sources

@@ -5,9 +5,11 @@ import shlex
 import shutil
 from pathlib import Path
 
+import click
 from helpers import png_bytes, write
 
 import udg_bench
+from udg_bench.cli import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,3 +56,27 @@ def test_every_public_name_exists_and_every_record_field_is_documented(records):
     api, results = ((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("python-api.md", "results.md"))
     assert all(getattr(udg_bench, name).__name__ == name and name in api for name in udg_bench.__all__)
     assert [key for key in records("--targets=neon", "--fractions=1")[0] if f"`{key}`" not in results] == []
+
+
+def test_the_reference_has_every_command_and_option_and_no_other():
+    text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    commands = dict(main.commands)
+    for name, group in main.commands.items():
+        commands |= {f"{name} {inner}": command for inner, command in getattr(group, "commands", {}).items()}
+    assert [name for name in commands if name != "data" and not re.search(rf"^\| `{name}\b", text, re.M)] == []
+    options = [p for command in (main, *commands.values()) for p in command.params if isinstance(p, click.Option)]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    assert set(re.findall(r"--[a-z][a-z-]*", text)) == flags | {"--help"}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "results" / "README.md"):
+        for link in re.findall(r"\]\(([^):]+)\)", page.read_text(encoding="utf-8")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append((page.name, link))
+    assert broken == []

@@ -1,0 +1,182 @@
+"""Write the tables of README.md and docs/findings.md from the leaderboard, so that no figure is copied by hand.
+
+    python results/excerpts.py [--check]
+
+A table stands between `<!-- table NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from udg_bench.report.stats import Summary
+from udg_bench.store.records import read_record
+
+HERE = Path(__file__).resolve().parent
+PAGES = (HERE.parent / "README.md", HERE.parent / "docs" / "findings.md")
+FRACTIONS = (0.01, 0.05, 0.1, 1.0)
+PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
+SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
+CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
+FROZEN = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k", "DINOv2-S": "vit_w384_d12_h6_p14"}
+RATES = (0.001, 0.01, 0.1)
+AS_PRINTED = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3", "diul": "DIUL"}
+AS_PRINTED |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
+ABSENT = "not run"
+Row = dict[str, Any]
+Lines = Iterator[Sequence[str]]
+
+
+def read_rows() -> list[Row]:
+    tables = json.loads((HERE / "leaderboard.json").read_text(encoding="utf-8"))["tables"]
+    return [
+        {**table, **panel, **group, **row}
+        for table in tables
+        for panel in table["panels"]
+        for group in panel["groups"]
+        for row in group["rows"]
+    ]
+
+
+ROWS = read_rows()
+
+
+def select(origin: str = "measured", **wanted: Any) -> list[Row]:
+    return [row for row in ROWS if row["origin"] == origin and row.items() >= wanted.items()]
+
+
+def figure(column: str = "Avg.", absent: str = ABSENT, **wanted: Any) -> str:
+    rows = [row for row in select(**wanted) if column in row["cells"]]
+    if len(rows) > 1:
+        sys.exit(f"{len(rows)} rows of the leaderboard fit {wanted}. Remove the outdated records.")
+    if not rows:
+        return absent
+    cell = rows[0]["cells"][column]
+    spread = cell["std"] or None  # with all labels, every seed of frozen weights is the same measurement
+    return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text(signed=column == "Gain"))
+
+
+def published(column: str = "Avg.", **wanted: Any) -> str:
+    return figure(column, "", origin="published", **wanted)
+
+
+def seeds(**wanted: Any) -> str:
+    counts = {cell["n"] for row in select(**wanted, complete=True) for cell in row["cells"].values()}
+    return " or ".join(map(str, sorted(counts))) or "0"
+
+
+def label(method: str) -> str:
+    return f"`{method}`" + " †" * any("†" in row["marks"] for row in select(method=method))
+
+
+def by_fraction(method: str) -> list[str]:
+    """As the protocol scores it: linear below 10% and fine-tuned from there, or always fine-tuned for `erm`."""
+    where = {"protocol": "pacs-cross", "preset": "cpu", "name": method}
+    return [
+        figure(**where, label_fraction=f, evaluator="finetune" if f >= 0.1 or method == "erm" else "linear")
+        for f in FRACTIONS
+    ]
+
+
+def frozen_by_fraction(backbone: str, evaluator: str, name: str = "no-pretrain") -> list[str]:
+    where = {"protocol": "pacs-cross", "preset": "paper", "backbone": backbone, "evaluator": evaluator}
+    return [figure(**where, name=name, label_fraction=fraction) for fraction in FRACTIONS]
+
+
+def headline() -> Lines:
+    yield "Encoder", *PERCENTS, "Seeds"
+    for method in SIX:
+        yield label(method), *by_fraction(method), seeds(protocol="pacs-cross", preset="cpu", name=method)
+    for name, backbone in FROZEN.items():
+        count = seeds(protocol="pacs-cross", preset="paper", backbone=backbone)
+        yield f"frozen {name}", *frozen_by_fraction(backbone, "linear"), count
+
+
+def cross() -> Lines:
+    yield "Method", *PERCENTS, "Seeds", *(f"Published, {percent}" for percent in PERCENTS)
+    for method in SIX:
+        theirs = (published(protocol="pacs-cross", name=AS_PRINTED.get(method), label_fraction=f) for f in FRACTIONS)
+        yield label(method), *by_fraction(method), seeds(protocol="pacs-cross", preset="cpu", name=method), *theirs
+
+
+def frozen() -> Lines:
+    yield "Weights", "Evaluator", *PERCENTS, "In-domain"
+    for name, backbone in FROZEN.items():
+        for evaluator in ("linear", "knn"):
+            in_domain = figure(protocol="pacs-in-domain", preset="paper", backbone=backbone, evaluator=evaluator)
+            yield name, evaluator, *frozen_by_fraction(backbone, evaluator), in_domain
+    few = frozen_by_fraction(FROZEN["ResNet-18"], "linear", "no-pretrain [labels.split=val]")
+    yield "ResNet-18", "linear, on validation labels", *few, ""
+
+
+def in_domain() -> Lines:
+    yield "Method", "Accuracy", "Gain", "Seeds", "Published"
+    rows = [row for row in select(protocol="pacs-in-domain", preset="cpu") if row["complete"]]
+    for name in dict.fromkeys(row["name"] for row in sorted(rows, key=lambda row: -row["cells"]["Avg."]["mean"])):
+        where = {"protocol": "pacs-in-domain", "preset": "cpu", "name": name}
+        theirs = published(protocol="pacs-in-domain", name=AS_PRINTED.get(name))
+        yield label(name), figure(**where), figure("Gain", "", **where), seeds(**where), theirs
+
+
+def invariance() -> Lines:
+    yield "Method", "Domain accuracy", "Effective rank, of 96"
+    for method in SIX[:-1]:
+        records = map(read_record, (HERE / "runs" / "pacs-cross" / method).glob("*-1-linear-*.json"))
+        own = [record for record in records if record["preset"] == "cpu"]
+        means = (fmean(record[key] for record in own) for key in ("domain_accuracy", "effective_rank"))
+        yield label(method), *((f"{mean:.1f}" for mean in means) if own else [ABSENT] * 2)
+
+
+def ablations() -> Lines:
+    yield "Table", "Setting", "Measured: PACS, sketch", "Published: DomainNet, clipart"
+    for number, kind in enumerate(("augmentation", "mixing", "decoders", "depth"), 5):
+        for row in select("published", protocol=f"domainnet-ablation-{kind}"):
+            for column, cell in row["cells"].items():
+                words = [("depth " if kind == "depth" else "") + row["name"], column]
+                ours = figure(column, protocol=f"pacs-ablation-{kind}", preset="cpu", name=row["name"])
+                yield str(number), ", ".join(word for word in words if word != "Top-1"), ours, cell["printed"]
+
+
+def rates() -> Lines:
+    where = {"column": "development", "protocol": "pacs-dev", "preset": "dinov2"}
+    yield "Method", "The start", *(f"`encoder_rate={rate}`" for rate in RATES)
+    for method in CONTROLLED[1:]:
+        scores = (figure(**where, name=f"{method} [optimizer.encoder_rate={rate}]") for rate in RATES)
+        yield label(method), figure(**where, name="no-pretrain"), *scores
+
+
+def control() -> Lines:
+    yield "Pooling", "Method", *PERCENTS
+    for pooling, variant in (("class token", ""), ("mean of patches", " [backbone.scored_pooling=mean]")):
+        for method in CONTROLLED:
+            where = {"protocol": "pacs-cross", "preset": "dinov2", "name": method + variant}
+            yield pooling, label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS)
+
+
+TABLES = {
+    table.__name__: table for table in (headline, cross, frozen, in_domain, invariance, ablations, rates, control)
+}
+
+
+def markdown(lines: Iterable[Sequence[str]]) -> str:
+    headings, *rows = lines
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (headings, ["---"] * len(headings), *rows))
+
+
+def main(check: bool) -> None:
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        pattern = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.S)
+        new = pattern.sub(lambda found: found[1] + markdown(TABLES[found[2]]()) + found[3], text)
+        if new != text and check:
+            sys.exit(f"The tables in {page.name} are stale. Run: python results/excerpts.py")
+        if new != text:
+            page.write_text(new, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main("--check" in sys.argv[1:])

@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# The commands behind results/runs. Each skips the cells that have a record.
+#
+#   results/measure.sh all|STEP [options of `udg-bench run`, such as --data DIR or --dry-run]
+#
+# A job takes one thread, so start the script once for each core: copies that share a cache split the work.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export OMP_NUM_THREADS=1
+STEPS=(frozen cross rates control in-domain ablations)
+SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
+
+run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
+
+frozen() {
+    for weights in "--backbone resnet18.a1_in1k --init imagenet" "--backbone resnet50.a1_in1k --init imagenet" \
+        "--init hf-hub:facebook/dinov2-small"; do
+        for protocol in pacs-cross pacs-in-domain; do
+            for evaluator in linear knn; do
+                run --protocol $protocol --preset paper --method no-pretrain $weights --evaluator $evaluator --seeds 0,1,2,3,4
+            done
+        done
+    done
+    # The paper's text draws its labels from the validation split.
+    run --protocol pacs-cross --preset paper --method no-pretrain --backbone resnet18.a1_in1k --init imagenet \
+        --evaluator linear --seeds 0,1,2,3,4 --set labels.split=val
+}
+
+cross() {
+    for seed in 0 1 2; do
+        run --protocol pacs-cross --preset cpu --method $SIX --seeds $seed
+    done
+}
+
+# The development scores from which each recipe's encoder_rate at the dinov2 preset is chosen.
+rates() {
+    run --protocol pacs-dev --preset dinov2 --method no-pretrain
+    for rate in 0.001 0.01 0.1; do
+        run --protocol pacs-dev --preset dinov2 --method dimae,mae,moco-v3 --set optimizer.encoder_rate=$rate
+    done
+}
+
+control() {
+    for pooling in "" "--set backbone.scored_pooling=mean"; do
+        run --protocol pacs-cross --preset dinov2 --method dimae,mae,moco-v3,no-pretrain --evaluator linear $pooling
+    done
+}
+
+in-domain() {
+    run --protocol pacs-in-domain --preset cpu --method all
+    run --protocol pacs-in-domain --preset cpu --method $SIX --seeds 1,2
+}
+
+ablations() {
+    for table in augmentation mixing decoders depth; do
+        run --protocol pacs-ablation-$table --preset cpu
+    done
+    run --protocol pacs-cross --preset cpu --method no-pretrain --evaluator linear --fractions 100  # their control
+}
+
+if [[ " all ${STEPS[*]} " != *" ${1:-?} "* ]]; then
+    echo "Usage: $0 STEP [options of udg-bench run]. The steps are: all ${STEPS[*]}" >&2
+    exit 2
+fi
+[[ $1 == all ]] || STEPS=("$1")
+options=("${@:2}")
+for step in "${STEPS[@]}"; do
+    "$step"
+done
+udg-bench leaderboard --out results
+python results/excerpts.py

@@ -32,7 +32,8 @@ cross() {
     done
 }
 
-# The development scores from which each recipe's encoder_rate at the dinov2 preset is chosen.
+# The development scores that choose each method's encoder_rate at the dinov2 preset.
+# A choice that is not the preset's goes into the method's recipe before `control` runs.
 rates() {
     run --protocol pacs-dev --preset dinov2 --method no-pretrain
     for rate in 0.001 0.01 0.1; do

@@ -47,6 +47,11 @@ Proper = Annotated[float, Range(0, 1, strict=True)]
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
+def dotted(sections: Mapping[str, Table]) -> Table:
+    """Settings by their full keys, such as `budget.epochs`."""
+    return {f"{section}.{key}": value for section, table in sections.items() for key, value in table.items()}
+
+
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """A text file, whichever encoding and line ends its editor chose."""
     try:

@@ -10,7 +10,7 @@ import click
 
 from udg_bench import registry
 from udg_bench.cli import options
-from udg_bench.config import field_names
+from udg_bench.config import dotted, field_names
 from udg_bench.hashing import plain
 from udg_bench.recipes import DATASETS, Facts
 from udg_bench.report.words import value_text
@@ -85,8 +85,7 @@ def settings(method: str, preset: str, backbone: str | None, plugins: tuple[str,
         row = resolve_row(
             recipe, method_class(recipe), presets, family(resolve_backbone(presets, overrides).name), overrides
         )
-    sections = {"method": plain(row.config), **plain(row.settings)}
-    values = {f"{section}.{key}": value for section, table in sections.items() for key, value in table.items()}
+    values = dotted({"method": plain(row.config), **plain(row.settings)})
     if as_json:
         click.echo(json.dumps(values, indent=1))
     else:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from udg_bench.config import dotted
 from udg_bench.report.words import value_text
 from udg_bench.store.records import Record
 
@@ -33,11 +34,10 @@ class Result:
         self.target: str = record["target"]
 
     def _values(self, *sections: str) -> Values:
-        settings = self.record["settings"]
-        pairs = ((f"{name}.{key}", value) for name in sections for key, value in settings.get(name, {}).items())
+        settings = dotted({name: self.record["settings"].get(name, {}) for name in sections})
         return frozenset(
             (key, value if type(value) is str else repr(value) if type(value) in (int, float) else value_text(value))
-            for key, value in pairs
+            for key, value in settings.items()
             if value is not None and key not in self.varied
         )
 

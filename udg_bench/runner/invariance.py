@@ -85,8 +85,8 @@ class Trials:
         def trial() -> str:
             journal, states = _Interrupting(), []
             for _ in range(2):  # unbroken, and then from the checkpoint that the first left
-                method = self._build(replace(self._run, journal=journal))
-                pretrain(method, self._sources)
+                method, sources = self._build(replace(self._run, journal=journal))
+                pretrain(method, sources)
                 states.append(tensors_of(method))
             same = all(torch.equal(value, states[1][name]) for name, value in states[0].items())
             return "" if same else "a resumed copy goes on differently; keep all state in parameters or buffers"
@@ -95,12 +95,12 @@ class Trials:
 
     def accumulating(self) -> str:
         def trial() -> str:
-            whole, halves = self._ready(), self._ready(accumulate=2)
+            (whole, sources), (halves, _) = self._ready(), self._ready(accumulate=2)
             try:
                 with seeded(0):
-                    expected = _outcome([whole], [whole.loss_at(self._sources, 0)])
+                    expected = _outcome([whole], [whole.loss_at(sources, 0)])
                 with seeded(0):
-                    found = _outcome([halves], [halves.loss_at(self._sources, 0, part) for part in halves.run.parts()])
+                    found = _outcome([halves], [halves.loss_at(sources, 0, part) for part in halves.run.parts()])
             except WholeBatchError:
                 return "its loss compares the images of a batch with each other"
             if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in whole.modules()):
@@ -114,7 +114,7 @@ class Trials:
 
         def trial() -> str:
             barrier, slots = threading.Barrier(2, timeout=_PATIENCE), [torch.empty(0)] * 2
-            whole, ranks = self._ready(), [self._ready() for _ in range(2)]
+            (whole, sources), ranks = self._ready(), [self._ready()[0] for _ in range(2)]
             for rank, method in enumerate(ranks):
                 method.run = replace(method.run, group=_Thread(rank, 2, barrier, slots))
 
@@ -127,7 +127,7 @@ class Trials:
 
             def loss(method: LoopMethod) -> Tensor:
                 with evaluating(method):
-                    return method.loss_at(self._sources, 0, method.run.parts()[0])
+                    return method.loss_at(sources, 0, method.run.parts()[0])
 
             with seeded(0):
                 expected = _outcome([whole], [loss(whole)])
@@ -150,16 +150,15 @@ class Trials:
         except Exception as error:
             return f"a trial of it fails with {located(error)}"
 
-    def _build(self, run: Training) -> Method:
-        method, self._sources = build_on_noise(self._row, self._start.encoder(0), run)  # the same images each time
-        return method
+    def _build(self, run: Training) -> tuple[Method, Sources]:
+        return build_on_noise(self._row, self._start.encoder(0), run)  # the same images each time
 
-    def _ready(self, accumulate: int = 1) -> LoopMethod:
-        method = self._build(replace(self._run, accumulate=accumulate))
+    def _ready(self, accumulate: int = 1) -> tuple[LoopMethod, Sources]:
+        method, sources = self._build(replace(self._run, accumulate=accumulate))
         assert isinstance(method, LoopMethod)
         with seeded(0), torch.no_grad():
-            method.train().setup(self._sources)
-        return method
+            method.train().setup(sources)
+        return method, sources
 
 
 def _finish_step(method: LoopMethod) -> Tensor:

@@ -18,7 +18,7 @@ from udg_bench.store.cache import Address, Artifact
 def _address(job: Pretraining, trained: Artifact) -> Address | None:
     start = job.space.start
     key = digest([job.address.key, trained.info["encoder_id"], start.scored_spec])
-    return None if start.scored_spec == start.spec else Address("encoders", key, trained.code)
+    return Address("encoders", key, trained.code) if start.repools else None
 
 
 def scored_id(job: Pretraining, trained: Artifact | None) -> str:
@@ -26,7 +26,7 @@ def scored_id(job: Pretraining, trained: Artifact | None) -> str:
     start = job.space.start
     if trained is None:
         unborn = job.address.key if job.row.pretrains else start.identity(job.seed)
-        return unborn if start.scored_spec == start.spec else digest([unborn, start.scored_spec])
+        return digest([unborn, start.scored_spec]) if start.repools else unborn
     if (address := _address(job, trained)) is None:
         return str(trained.info["encoder_id"])
     return str(copy.info["encoder_id"]) if (copy := job.space.cache.find(address)) else address.key

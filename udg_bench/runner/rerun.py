@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from udg_bench.config import build
+from udg_bench.config import build, dotted
 from udg_bench.engine.group import launched_size
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest
@@ -88,9 +88,8 @@ def _request(record: Record, init: str | None, chosen: dict[str, Any]) -> Reques
         raise UserError(f"This record began from the weights in {name}. Say where that is with --init.")
     if not 0 <= record["seed"] <= MAX_SEED:
         raise UserError(f"A seed is a whole number from 0 to {MAX_SEED}, not {record['seed']}.")
-    stated = {f"{name}.{key}": value for name, values in record["settings"].items() for key, value in values.items()}
-    pretrains = record["pretraining"]["steps"]
-    overrides = {k: value for k, value in (UNSTATED | stated).items() if pretrains or not k.startswith("optimizer.")}
+    settings, pretrains = UNSTATED | dotted(record["settings"]), record["pretraining"]["steps"]
+    overrides = {k: value for k, value in settings.items() if pretrains or not k.startswith("optimizer.")}
     overrides["backbone.init"] = init or name or record["init"]
     return Request(
         methods=(record["method"],),

@@ -18,6 +18,7 @@ class Start:
             self._first, self.init = random_encoder(specify(settings.name, settings), 0), "scratch"
         self.spec, self.width = self._first.spec, self._first.width
         self.scored_spec = repooled(self.spec, settings.scored_pooling)
+        self.repools = self.scored_spec != self.spec
         self.family = "vit" if self._first.is_vit else "resnet"
         self.weights_sha256 = self._first.sha256() if self.imported else None
         self._identities: dict[int, str] = {}

@@ -9,16 +9,21 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from udg_bench.report.stats import Summary
-from udg_bench.store.records import read_record
+from udg_bench.report.board import AVERAGE, Table
+from udg_bench.report.compare import compare
+from udg_bench.report.stats import Summary, number
+from udg_bench.report.tabulate import Tabulator
+from udg_bench.store.records import Results
 
 HERE = Path(__file__).resolve().parent
 PAGES = (HERE.parent / "README.md", HERE.parent / "docs" / "findings.md")
 FRACTIONS = (0.01, 0.05, 0.1, 1.0)
+PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
 SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
 CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
@@ -45,6 +50,17 @@ def read_rows() -> list[Row]:
 ROWS = read_rows()
 
 
+@cache
+def measured(protocol: str, preset: str) -> Table:
+    """For what the leaderboard's JSON lacks: records, and scores by seed."""
+    problems: dict[Path, str] = {}
+    records = [record for record in Results(HERE / "runs" / protocol).read(problems) if record["preset"] == preset]
+    if problems:
+        sys.exit("\n".join(problems.values()))
+    (table,) = Tabulator(records).tables()
+    return table
+
+
 def select(origin: str = "measured", **wanted: Any) -> list[Row]:
     return [row for row in ROWS if row["origin"] == origin and row.items() >= wanted.items()]
 
@@ -64,8 +80,9 @@ def published(column: str = "Avg.", **wanted: Any) -> str:
     return figure(column, "", origin="published", **wanted)
 
 
-def seeds(**wanted: Any) -> str:
-    counts = {cell["n"] for row in select(**wanted, complete=True) for cell in row["cells"].values()}
+def seeds(*places: Row) -> str:
+    rows = (row for wanted in places for row in select(**wanted, complete=True))
+    counts = {cell["n"] for row in rows for cell in row["cells"].values()}
     return " or ".join(map(str, sorted(counts))) or "0"
 
 
@@ -74,12 +91,21 @@ def label(method: str) -> str:
 
 
 def by_fraction(method: str) -> list[str]:
-    """As the protocol scores it: linear below 10% and fine-tuned from there, or always fine-tuned for `erm`."""
+    """Its scores, and then its number of seeds."""
     where = {"protocol": "pacs-cross", "preset": "cpu", "name": method}
-    return [
-        figure(**where, label_fraction=f, evaluator="finetune" if f >= 0.1 or method == "erm" else "linear")
-        for f in FRACTIONS
-    ]
+    places = [{**where, "label_fraction": f, "evaluator": "finetune" if method == "erm" else e} for f, e in PANELS]
+    return [*(figure(**place) for place in places), seeds(*places)]
+
+
+def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
+    """As `udg-bench compare A B` gives it. Bold where the interval leaves out zero."""
+    (comparison,) = (c for c in compare([table], a, b) if (c.label_fraction, c.evaluator) == panel)
+    (found,) = (d for d in comparison.differences if d.column == table.main)
+    text = number(found.difference, signed=True)
+    if found.interval is None:
+        return text
+    low, high = found.interval
+    return f"{text if low <= 0 <= high else f'**{text}**'} ± {(high - low) / 2:.1f}"
 
 
 def frozen_by_fraction(backbone: str, evaluator: str, name: str = "no-pretrain") -> list[str]:
@@ -90,9 +116,9 @@ def frozen_by_fraction(backbone: str, evaluator: str, name: str = "no-pretrain")
 def headline() -> Lines:
     yield "Encoder", *PERCENTS, "Seeds"
     for method in SIX:
-        yield label(method), *by_fraction(method), seeds(protocol="pacs-cross", preset="cpu", name=method)
+        yield label(method), *by_fraction(method)
     for name, backbone in FROZEN.items():
-        count = seeds(protocol="pacs-cross", preset="paper", backbone=backbone)
+        count = seeds({"protocol": "pacs-cross", "preset": "paper", "backbone": backbone})
         yield f"frozen {name}", *frozen_by_fraction(backbone, "linear"), count
 
 
@@ -100,7 +126,14 @@ def cross() -> Lines:
     yield "Method", *PERCENTS, "Seeds", *(f"Published, {percent}" for percent in PERCENTS)
     for method in SIX:
         theirs = (published(protocol="pacs-cross", name=AS_PRINTED.get(method), label_fraction=f) for f in FRACTIONS)
-        yield label(method), *by_fraction(method), seeds(protocol="pacs-cross", preset="cpu", name=method), *theirs
+        yield label(method), *by_fraction(method), *theirs
+
+
+def gaps() -> Lines:
+    yield "Difference", *PERCENTS
+    pretrained, table = SIX[:4], measured("pacs-cross", "cpu")
+    for a, b in [*((method, "no-pretrain") for method in pretrained), *(("dimae", other) for other in pretrained[1:])]:
+        yield f"{label(a)} over {label(b)}", *(gap(table, panel, a, b) for panel in PANELS)
 
 
 def frozen() -> Lines:
@@ -119,26 +152,26 @@ def in_domain() -> Lines:
     for name in dict.fromkeys(row["name"] for row in sorted(rows, key=lambda row: -row["cells"]["Avg."]["mean"])):
         where = {"protocol": "pacs-in-domain", "preset": "cpu", "name": name}
         theirs = published(protocol="pacs-in-domain", name=AS_PRINTED.get(name))
-        yield label(name), figure(**where), figure("Gain", "", **where), seeds(**where), theirs
+        yield label(name), figure(**where), figure("Gain", "", **where), seeds(where), theirs
 
 
 def invariance() -> Lines:
     yield "Method", "Domain accuracy", "Effective rank, of 96"
+    table = measured("pacs-cross", "cpu")
+    (group,) = table.panels[0].groups
     for method in SIX[:-1]:
-        records = map(read_record, (HERE / "runs" / "pacs-cross" / method).glob("*-1-linear-*.json"))
-        own = [record for record in records if record["preset"] == "cpu"]
-        means = (fmean(record[key] for record in own) for key in ("domain_accuracy", "effective_rank"))
-        yield label(method), *((f"{mean:.1f}" for mean in means) if own else [ABSENT] * 2)
+        (own,) = (row.cells[AVERAGE].records for row in group.rows if row.name == method)
+        yield label(method), *(f"{fmean(r[key] for r in own):.1f}" for key in ("domain_accuracy", "effective_rank"))
 
 
 def ablations() -> Lines:
     yield "Table", "Setting", "Measured: PACS, sketch", "Published: DomainNet, clipart"
-    for number, kind in enumerate(("augmentation", "mixing", "decoders", "depth"), 5):
+    for printed, kind in enumerate(("augmentation", "mixing", "decoders", "depth"), 5):
         for row in select("published", protocol=f"domainnet-ablation-{kind}"):
             for column, cell in row["cells"].items():
                 words = [("depth " if kind == "depth" else "") + row["name"], column]
                 ours = figure(column, protocol=f"pacs-ablation-{kind}", preset="cpu", name=row["name"])
-                yield str(number), ", ".join(word for word in words if word != "Top-1"), ours, cell["printed"]
+                yield str(printed), ", ".join(word for word in words if word != "Top-1"), ours, cell["printed"]
 
 
 def rates() -> Lines:
@@ -158,7 +191,7 @@ def control() -> Lines:
 
 
 TABLES = {
-    table.__name__: table for table in (headline, cross, frozen, in_domain, invariance, ablations, rates, control)
+    table.__name__: table for table in (headline, cross, gaps, frozen, in_domain, invariance, ablations, rates, control)
 }
 
 

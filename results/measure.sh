@@ -68,5 +68,7 @@ options=("${@:2}")
 for step in "${STEPS[@]}"; do
     "$step"
 done
-udg-bench leaderboard --out results
-python results/excerpts.py
+if [[ " $* " != *" --dry-run "* ]]; then
+    udg-bench leaderboard --out results
+    python results/excerpts.py
+fi

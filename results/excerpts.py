@@ -100,7 +100,9 @@ def by_fraction(method: str) -> list[str]:
 def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
     """As `udg-bench compare A B` gives it. Bold where the interval leaves out zero."""
     (comparison,) = (c for c in compare([table], a, b) if (c.label_fraction, c.evaluator) == panel)
-    (found,) = (d for d in comparison.differences if d.column == table.main)
+    found = next((d for d in comparison.differences if d.column == table.main), None)
+    if found is None:  # a seed lacks some target
+        return ABSENT
     text = number(found.difference, signed=True)
     if found.interval is None:
         return text
@@ -160,8 +162,9 @@ def invariance() -> Lines:
     table = measured("pacs-cross", "cpu")
     (group,) = table.panels[0].groups
     for method in SIX[:-1]:
-        (own,) = (row.cells[AVERAGE].records for row in group.rows if row.name == method)
-        yield label(method), *(f"{fmean(r[key] for r in own):.1f}" for key in ("domain_accuracy", "effective_rank"))
+        (cell,) = (row.cells.get(AVERAGE) for row in group.rows if row.name == method)
+        keys = ("domain_accuracy", "effective_rank")
+        yield label(method), *(f"{fmean(r[key] for r in cell.records):.1f}" if cell else ABSENT for key in keys)
 
 
 def ablations() -> Lines:

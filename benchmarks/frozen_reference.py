@@ -1,13 +1,15 @@
-"""Check a frozen ImageNet ResNet-18's linear table of `pacs-cross` against timm and scikit-learn alone.
+"""Check the linear table of frozen weights on `pacs-cross` against their makers' library and scikit-learn alone.
 
-    python benchmarks/frozen_reference.py --data DIR [--cache DIR]
+    python benchmarks/frozen_reference.py --data DIR [--cache DIR] [--dinov2]
 
+It checks ResNet-18 at 224 pixels against timm, or the start of the `dinov2` preset against transformers.
 The reference shares only the choice of labelled files with udg-bench. The exit status is 1 if
 any cell differs by more than half a point.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
@@ -19,21 +21,31 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torchvision import transforms
+from transformers import AutoModel
 
 from udg_bench.cli.terminal import Terminal
 from udg_bench.runner.plan import make_plan
 from udg_bench.runner.request import Request
 from udg_bench.runner.running import run_request
 
-BACKBONE, SEEDS, TOLERANCE, BATCH = "resnet18.a1_in1k", (0, 1, 2, 3, 4), 0.5, 8
+RESNET, DINOV2, TOLERANCE, BATCH = "resnet18.a1_in1k", "facebook/dinov2-small", 0.5, 8
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of both models
+
+
+def resnet_features(paths: list) -> dict:
+    model = timm.create_model(RESNET, pretrained=True, num_classes=0).eval().to(memory_format=torch.channels_last)
+    return embed(model, 224, paths)
+
+
+def dinov2_features(paths: list) -> dict:
+    model = AutoModel.from_pretrained(DINOV2).eval()
+    return embed(lambda images: model(images).pooler_output, 84, paths)
 
 
 @torch.no_grad()
-def timm_features(paths: list) -> dict:
-    model = timm.create_model(BACKBONE, pretrained=True, num_classes=0).eval().to(memory_format=torch.channels_last)
-    resize = transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC)
-    normalize = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    view = transforms.Compose([resize, transforms.ToTensor(), normalize])
+def embed(model: Callable, size: int, paths: list) -> dict:
+    resize = transforms.Resize((size, size), transforms.InterpolationMode.BICUBIC)
+    view = transforms.Compose([resize, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
     batches = (paths[start : start + BATCH] for start in range(0, len(paths), BATCH))
     features = [model(torch.stack([view(Image.open(path).convert("RGB")) for path in batch])) for batch in batches]
     return dict(zip(paths, torch.cat(features).double().numpy(), strict=True))
@@ -43,10 +55,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data")
     parser.add_argument("--cache")
-    choices = {"evaluator": "linear", "backbone": BACKBONE, "init": "imagenet", **vars(parser.parse_args())}
-    request = Request(("no-pretrain",), "pacs-cross", "paper", SEEDS, **choices)
+    parser.add_argument("--dinov2", action="store_true")
+    given = parser.parse_args()
+    request = Request(("no-pretrain",), "pacs-cross", "dinov2", evaluator="linear", data=given.data, cache=given.cache)
+    if not given.dinov2:
+        request = replace(request, preset="paper", seeds=(0, 1, 2, 3, 4), backbone=RESNET, init="imagenet")
     plan = make_plan(request, Terminal())
-    features = timm_features([sample.path for sample in plan.space.dataset.samples])
+    reference_features = dinov2_features if given.dinov2 else resnet_features
+    features = reference_features([sample.path for sample in plan.space.dataset.samples])
     with TemporaryDirectory() as results:
         outcome = run_request(replace(request, results=results), Terminal())
     outcome.raise_failures()

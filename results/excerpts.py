@@ -76,6 +76,11 @@ def figure(column: str = "Avg.", absent: str = ABSENT, **wanted: Any) -> str:
     return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text(signed=column == "Gain"))
 
 
+def with_gain(**wanted: Any) -> str:
+    score, gain = figure(**wanted), figure("Gain", "", **wanted)
+    return f"{score} ({gain})" if gain else score
+
+
 def published(column: str = "Avg.", **wanted: Any) -> str:
     return figure(column, "", origin="published", **wanted)
 
@@ -190,7 +195,7 @@ def control() -> Lines:
     for pooling, variant in (("class token", ""), ("mean of patches", " [backbone.scored_pooling=mean]")):
         for method in CONTROLLED:
             where = {"protocol": "pacs-cross", "preset": "dinov2", "name": method + variant}
-            yield pooling, label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS)
+            yield pooling, label(method), *(with_gain(**where, label_fraction=fraction) for fraction in FRACTIONS)
 
 
 TABLES = {

@@ -27,7 +27,7 @@ def install(name: str, *arguments: str) -> None:
     state = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr([ROOT, arguments]).encode()).hexdigest()
     if not stamp.exists() or stamp.read_text() != state:
         print(f"Installing {name} into {VENV} ...", file=sys.stderr, flush=True)
-        step(PYTHON, "-m", "pip", "install", "--quiet", *arguments)
+        step(PYTHON, "-m", "pip", "install", *arguments)
         stamp.write_text(state)
 
 

@@ -60,6 +60,7 @@ def run(
     compile: bool = False,
     memory: float | None = None,
     precision: str = "auto",
+    jobs: int | None = None,
 ) -> pd.DataFrame:
     """`udg-bench run`, with one row for each record. `fractions` are in per cent, and `overrides` is `--set`.
 
@@ -92,7 +93,9 @@ def run(
         skip_unreadable=skip_unreadable,
         missing=missing,
         accept_old_code=accept_old_code,
-        execution=Execution(accumulate, checkpoint_every, tensorboard, compile, wandb, online_knn, memory, precision),
+        execution=Execution(
+            accumulate, checkpoint_every, tensorboard, compile, wandb, online_knn, memory, precision, jobs
+        ),
     )
     if isinstance(init, Initialization):  # from `evaluate`
         request = replace(request, init=None, given=init)

@@ -26,8 +26,8 @@ class Progress:
     def warn(self, message: str) -> None:
         """Something that may make a result differ from what the user expects."""
 
-    def expect(self, trainings: Sequence[Stretch], other: float) -> None:
-        """What the run is estimated to take: its trainings, and the seconds of all else."""
+    def expect(self, trainings: Sequence[Stretch], other: float, jobs: int = 1) -> None:
+        """What the run is estimated to take: its trainings and the seconds of all else, so many `jobs` at once."""
 
     @contextmanager
     def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:

@@ -24,6 +24,7 @@ CASES = {
     "evaluator-finetune": {"method": "no-pretrain", "evaluator": "finetune", "overrides": FINETUNE},
     "optimizer-lars": {"method": "byol", "overrides": {"optimizer.name": "lars", "optimizer.lr": 1.0}},
     "optimizer-heads-first": {"method": "mae", "overrides": GENTLE},
+    "conv-stem": {"method": "mae", "backbone": "vitc_w32_d1_h2_p8"},
     "resnet-sgd": {"method": "moco-v2", "backbone": "resnet10t", "overrides": {"optimizer.name": "sgd"}},
 }
 

@@ -52,6 +52,8 @@ def main() -> None:
     Try: udg-bench run --method dimae,no-pretrain --protocol demo-cross
     """
     keep_freed_memory()
+    if "OMP_WAIT_POLICY" not in os.environ:  # a thread that spins for long starves the others on a busy machine
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # what Apple's GPU lacks runs on the CPU
 
 

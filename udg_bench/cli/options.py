@@ -49,7 +49,7 @@ _PRETRAINING = (
     protocol,
     click.option(
         "--preset",
-        metavar="smoke|cpu|dinov2|resnet18|paper",
+        metavar="smoke|cpu|laptop|dinov2|resnet18|paper",
         help="Model size and budget. [default: paper on CUDA, else cpu]",
     ),
     seeds,

@@ -26,6 +26,7 @@ from udg_bench.runner.execution import Cluster, Execution
 @click.option("--tensorboard", is_flag=True, help="Also log each training for TensorBoard, under the cache's logs/.")
 @click.option("--wandb", metavar="PROJECT", help="Also log each training to Weights & Biases.")
 @click.option("--online-knn", type=int, default=0, metavar="STEPS", help="Log a kNN score on source images this often.")
+@click.option("--jobs", type=int, metavar="N", help="Side by side on a CPU. [default: one a core, if they are small]")
 @click.option("--launcher", type=click.Choice(["local", "slurm"]), help="Spread the jobs with submitit.")
 @click.option("--devices", metavar="cuda:0,cuda:1", help="One local worker for each. [default: every GPU]")
 @click.option("--slurm", metavar="KEY=VALUE", multiple=True, help="For sbatch, such as partition=gpu or time=600.")
@@ -40,13 +41,16 @@ def run(
     tensorboard: bool,
     wandb: str | None,
     online_knn: int,
+    jobs: int | None,
     launcher: str | None,
     devices: str | None,
     slurm: tuple[str, ...],
     **chosen: Any,
 ) -> None:
     """Pretrain, score and print the table. Cached work is not done again, and interrupted work resumes."""
-    execution = Execution(accumulate, checkpoint_every, tensorboard, compile_, wandb, online_knn, memory, precision)
+    execution = Execution(
+        accumulate, checkpoint_every, tensorboard, compile_, wandb, online_knn, memory, precision, jobs
+    )
     request = options.request(execution=execution, **chosen)
     _run(request, parse.cluster(launcher, devices, slurm), as_json)
 
@@ -95,4 +99,6 @@ def _run(request: parse.Request, cluster: Cluster | None, as_json: bool) -> None
     elif outcome.records:
         click.echo(err=True)
         print_report(report(outcome.records, outcome.planned))
+        if outcome.records[0].preset == "cpu":
+            click.echo("\nThe cpu preset is too small to rank methods. For that, add --preset laptop.")
     outcome.raise_failures()

@@ -1,6 +1,7 @@
 """Progress and messages on standard error, and tables on standard output."""
 
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,17 @@ class Terminal(Progress):
     def __init__(self, only_warnings: bool = False) -> None:
         self._console, self._warnings = _console(True), _console(True)
         self._console.quiet = only_warnings
+        self._lock = threading.Lock()  # jobs that run side by side each have a bar
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=4)),
+            bars.BarColumn(None, table_column=Column(ratio=1)),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
 
     def note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
@@ -54,16 +66,7 @@ class Terminal(Progress):
     def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:
         began = logged = paced = time.monotonic()
         last_remark, skipped = "", 0
-        bar = bars.Progress(
-            bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=4)),
-            bars.BarColumn(None, table_column=Column(ratio=1)),
-            bars.TextColumn("{task.fields[status]}", markup=False),
-            console=self._console,
-            transient=True,
-            expand=True,
-            refresh_per_second=2,
-            redirect_stdout=False,
-        )
+        bar = self._bars
         task = bar.add_task(title, total=total, status="")
 
         def advance(done: int, remark: str) -> None:
@@ -78,13 +81,16 @@ class Terminal(Progress):
                 logged = now
                 self.note(f"{title}: {status}")
 
-        if self._console.is_terminal:
-            bar.start()
+        with self._lock:
+            if self._console.is_terminal:
+                bar.start()
         try:
             yield advance
         finally:
-            if self._console.is_terminal:
-                bar.stop()
+            with self._lock:
+                bar.remove_task(task)
+                if self._console.is_terminal and not bar.tasks:
+                    bar.stop()
         if not quiet:
             self.note(
                 f"{title}: " + ", ".join(filter(None, [f"done in {duration(time.monotonic() - began)}", last_remark]))

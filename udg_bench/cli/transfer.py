@@ -29,7 +29,7 @@ def _warn_of_oracle(source: str | Path) -> None:
 @click.option("--out", required=True, type=_PATH, metavar="DIR", help="Gets model.safetensors and config.json.")
 @options.cache
 def export(encoder: str, out: Path, cache: str | None) -> None:
-    """Write an encoder as a folder that plain timm loads.
+    """Write an encoder as a folder that plain timm, udg_bench.load_encoder and --init load.
 
     ENCODER is a record's file, or the start of its encoder_id.
     """
@@ -42,7 +42,10 @@ def export(encoder: str, out: Path, cache: str | None) -> None:
     eps = found.spec.norm_eps  # timm's config.json cannot hold it
     extra = "" if eps is None else f", norm_layer=functools.partial(torch.nn.LayerNorm, eps={eps!r})"
     click.echo(f"Wrote {found.spec.name} to {out}. Load it with:")
-    click.echo(f"  timm.create_model({'local-dir:' + str(out)!r}, pretrained=True{extra}).eval()")
+    if found.spec.has_conv_stem:
+        click.echo(f"  udg_bench.load_encoder({str(out)!r})  # timm lacks this backbone's convolutional stem")
+    else:
+        click.echo(f"  timm.create_model({'local-dir:' + str(out)!r}, pretrained=True{extra}).eval()")
 
 
 @click.command()

@@ -12,13 +12,14 @@ from timm.models import PretrainedCfg, is_model_in_modules, split_model_name_tag
 from torch import nn
 
 from udg_bench.errors import UserError, unknown
+from udg_bench.nn import conv_stem
 from udg_bench.nn.encoder import EncoderSpec
 from udg_bench.settings import Backbone
 
 _NORMALIZATIONS = {"imagenet": (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD), "half": ((0.5,) * 3, (0.5,) * 3)}
 _VIT_MODULES = ("vision_transformer", "deit")
 _SIZED_VIT = re.compile(
-    r"vit_w(?P<embed_dim>[1-9]\d*)_d(?P<depth>[1-9]\d*)_h(?P<num_heads>[1-9]\d*)_p(?P<patch_size>[1-9]\d*)"
+    r"vitc?_w(?P<embed_dim>[1-9]\d*)_d(?P<depth>[1-9]\d*)_h(?P<num_heads>[1-9]\d*)_p(?P<patch_size>[1-9]\d*)"
 )
 
 
@@ -28,6 +29,7 @@ def sized_vit(width: int, depth: int, heads: int, patch: int) -> str:
 
 
 def is_sized(name: str) -> bool:
+    """Whether the name spells out a ViT's size. `vitc` in place of `vit` gives it a convolutional stem."""
     return _SIZED_VIT.fullmatch(name) is not None
 
 
@@ -132,6 +134,8 @@ def _vit(name: str, settings: Backbone, arguments: dict[str, Any]) -> tuple[str,
     if sized := _SIZED_VIT.fullmatch(name):
         architecture = "vit_tiny_patch16_224"
         arguments |= {key: int(value) for key, value in sized.groupdict().items()}
+        if name.startswith("vitc"):
+            architecture, arguments = conv_stem.ARCHITECTURE, {"mlp_ratio": 2, **arguments}
         if arguments["embed_dim"] > 2048 or arguments["depth"] > 64:
             raise UserError(f"The backbone {name!r} is past the limits of width 2048 and depth 64.")
     # With fc_norm off, the mean is taken after the final norm that the weights were trained with.

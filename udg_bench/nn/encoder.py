@@ -23,8 +23,9 @@ from torch.nn import functional as F
 from udg_bench.data.images.decode import as_rgb, resize
 from udg_bench.errors import UserError, describe
 from udg_bench.hashing import digest
+from udg_bench.nn import conv_stem
 from udg_bench.nn.information import mlp
-from udg_bench.nn.masking import chosen_patches
+from udg_bench.nn.masking import blanked, chosen_patches, rows_of
 from udg_bench.nn.positions import interpolate
 
 ENCODER_VERSION, _PROJECTED_VERSION = 1, 2  # a file has the second only if it holds a projection
@@ -36,7 +37,7 @@ class EncoderSpec:
     """All that is needed, beside the weights, to compute the same features again."""
 
     name: str  # what tables call the backbone
-    architecture: str  # timm's name for it
+    architecture: str  # timm's name for it, or `conv_stem.ARCHITECTURE`
     arguments: dict[str, Any]  # for timm.create_model
     image_size: int
     mean: tuple[float, ...]
@@ -48,6 +49,10 @@ class EncoderSpec:
         """`mean` or `token`; for a few models `attention`, or another of timm's words."""
         pooling = str(self.arguments.get("global_pool", "avg"))
         return {"avg": "mean", "map": "attention"}.get(pooling, pooling)
+
+    @property
+    def has_conv_stem(self) -> bool:
+        return self.architecture == conv_stem.ARCHITECTURE
 
     @staticmethod
     def from_json(table: dict[str, Any]) -> "EncoderSpec":
@@ -88,7 +93,8 @@ class Encoder(nn.Module):
         arguments = dict(spec.arguments)
         if spec.norm_eps is not None:
             arguments["norm_layer"] = partial(nn.LayerNorm, eps=spec.norm_eps)
-        backbone: Any = timm.create_model(spec.architecture, num_classes=0, **arguments)
+        create: Any = conv_stem.conv_stem_vit if spec.has_conv_stem else partial(timm.create_model, spec.architecture)
+        backbone: Any = create(num_classes=0, **arguments)
         self.backbone = backbone
         self.width: int = backbone.head_hidden_size  # after the layers that widen the pooled features, as in MobileNet
         self.image_size = spec.image_size
@@ -105,7 +111,7 @@ class Encoder(nn.Module):
 
     @property
     def is_vit(self) -> bool:
-        """Whether it is a plain ViT. Swin is none, nor is a ViT on a convolutional stem."""
+        """Whether it is a plain ViT, or one on our convolutional stem. Swin and timm's hybrids are not."""
         return isinstance(self.backbone, VisionTransformer) and isinstance(self.backbone.patch_embed, PatchEmbed)
 
     @property
@@ -185,7 +191,11 @@ class Encoder(nn.Module):
         """What a ViT's first block takes (B, prefix + V, width), for the patches that `visible` (B, V) lists."""
         vit, (prefix, positions) = self.backbone, self._prefix_and_positions(images)
         project = vit.patch_embed.proj
-        tokens = vit.patch_embed.norm(F.linear(self.patches(images, visible), project.weight.flatten(1), project.bias))
+        if self.spec.has_conv_stem:  # its filters reach into neighbouring patches, so hidden ones must be gone first
+            tokens = rows_of(project(blanked(self.normalize(images), visible, self.patch_size)).flatten(2).mT, visible)
+        else:
+            tokens = F.linear(self.patches(images, visible), project.weight.flatten(1), project.bias)
+        tokens = vit.patch_embed.norm(tokens)
         tokens = torch.cat([prefix.expand(len(images), -1, -1), tokens + F.embedding(visible, positions)], dim=1)
         embedded: Tensor = vit.norm_pre(tokens)
         return embedded

@@ -39,8 +39,20 @@ def random_mask(noise: Tensor, n_visible: int) -> tuple[Tensor, Tensor]:
     return order[:, :n_visible], order[:, n_visible:]
 
 
+def rows_of(tokens: Tensor, chosen: Tensor) -> Tensor:
+    """From (B, patches, D), the (B, M, D) that `chosen` (B, M) lists."""
+    rows = chosen + tokens.shape[1] * torch.arange(len(chosen), device=chosen.device)[:, None]
+    return F.embedding(rows, tokens.flatten(0, 1))  # it copies whole rows, which `gather` does not
+
+
 def chosen_patches(images: Tensor, chosen: Tensor, patch: int) -> Tensor:
     """(B, M, 3 * patch * patch): the patches that `chosen` (B, M) lists."""
-    patches = patchify(images, patch)
-    rows = chosen + patches.shape[1] * torch.arange(len(chosen), device=chosen.device)[:, None]
-    return F.embedding(rows, patches.flatten(0, 1))  # it copies whole rows, which `gather` does not
+    return rows_of(patchify(images, patch), chosen)
+
+
+def blanked(images: Tensor, visible: Tensor, patch: int) -> Tensor:
+    """Square images with zeros in place of every patch that `visible` (B, V) does not list."""
+    grid = images.shape[-1] // patch
+    shown = visible.new_zeros(len(images), grid**2, dtype=torch.bool).scatter_(1, visible, True)
+    pixels = shown.view(-1, 1, grid, 1, grid, 1).expand(-1, -1, -1, patch, -1, patch)
+    return images.where(pixels.reshape(-1, 1, *images.shape[2:]), 0)

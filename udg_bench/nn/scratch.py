@@ -21,7 +21,8 @@ def random_encoder(spec: EncoderSpec, seed: int) -> Encoder:
         if encoder.is_vit:
             vit = encoder.backbone
             vit.blocks.apply(xavier_init)
-            nn.init.xavier_uniform_(vit.patch_embed.proj.weight.view(encoder.width, -1))
+            if not spec.has_conv_stem:
+                nn.init.xavier_uniform_(vit.patch_embed.proj.weight.view(encoder.width, -1))
             if vit.pos_embed is not None:
                 vit.pos_embed.zero_()
                 vit.pos_embed[0, -(encoder.grid**2) :] = sincos(encoder.grid, encoder.width)

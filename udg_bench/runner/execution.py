@@ -8,6 +8,7 @@ from typing import Any
 from udg_bench.errors import UserError, unknown
 
 PRECISIONS = ("auto", "bf16", "fp16", "float32")
+MAX_WORKERS = 64
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,13 @@ class Execution:
     online_knn: int = 0  # steps between scores; 0: none
     memory: float | None = None  # GiB that a pretraining may take, if less than the device has
     precision: str = "auto"
+    jobs: int | None = None  # side by side on a CPU; none: as many as is quickest
 
     def __post_init__(self) -> None:
         if not isinstance(self.accumulate, int) or self.accumulate < 1:
             raise UserError(f"--accumulate takes a whole number of at least 1, not {self.accumulate!r}.")
+        if self.jobs is not None and not (type(self.jobs) is int and 1 <= self.jobs <= MAX_WORKERS):
+            raise UserError(f"--jobs takes a whole number from 1 to {MAX_WORKERS}, not {self.jobs!r}.")
         if self.memory is not None and not (isinstance(self.memory, int | float) and self.memory > 0):
             raise UserError(f"--memory takes a number of GiB above 0, not {self.memory!r}.")
         if self.precision not in PRECISIONS:

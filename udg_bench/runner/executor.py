@@ -37,13 +37,14 @@ class Executor:
         self.records: dict[WriteRecord, Record] = {}
         self.failures: dict[str, str] = {}  # by the id of their job
 
-    def run(self, graph: Graph) -> None:
+    def run(self, graph: Graph, is_helped: bool = False) -> None:
+        """If it `is_helped` by processes of the same command, waiting for a job is no news."""
         if self._space.processes.size == 1:
-            return self._finish(graph.branches, told=False)
+            return self._finish(graph.branches, told=is_helped)
         # The processes pretrain a row's encoders together, and then split its classifiers among them.
         for _, same_row in itertools.groupby(graph.branches, lambda branch: branch.pretrain.row):
             branches = list(same_row)
-            if shared := [branch for branch in branches if self._encoder(branch) and _travels(branch)]:
+            if shared := [branch for branch in branches if self._encoder(branch) and travels(branch)]:
                 self._space.processes.hand_out(partial(_help_to_score, Graph.of(shared), self._sweep.name))
             self._finish(branches, told=bool(shared))
 
@@ -142,7 +143,7 @@ class Executor:
         release(self._space.device.where)
 
 
-def _travels(branch: Branch) -> bool:
+def travels(branch: Branch) -> bool:
     """Whether another process can score it, and would file the scores where this one looks for them."""
     evaluators = (fit.first.evaluator.cls for fit in branch.fits)
     return branch.pretrain.init.held is None and all(cls.cached for cls in evaluators)

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 from udg_bench.config import parse_value
 from udg_bench.errors import UserError, unknown
 from udg_bench.recipes import Protocol
-from udg_bench.runner.execution import Cluster, Execution, require_extra
+from udg_bench.runner.execution import MAX_WORKERS, Cluster, Execution, require_extra
 from udg_bench.tuning.rules import MAX_TRIALS, RULES
 
 if TYPE_CHECKING:
     from udg_bench.runner.method.initialization import Initialization
 
 MAX_SEED = 2**31 - 1
-MAX_WORKERS = 64
 MAX_SHOTS = 1_000_000
 MAX_NAME = 100  # characters
 Several = str | int | float | Iterable[Any] | None

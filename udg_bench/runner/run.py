@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from udg_bench.engine.group import launched_size
-from udg_bench.errors import JobError, listing
+from udg_bench.errors import JobError, UserError, listing
 from udg_bench.hashing import digest
 from udg_bench.progress import Progress
 from udg_bench.report.words import duration, plural
 from udg_bench.runner.executor import Executor, follow
+from udg_bench.runner.helpers import count_jobs, helping, sharing_threads
 from udg_bench.runner.jobs.pretrain import Pretrain
 from udg_bench.runner.planning.estimate import estimate, is_short
 from udg_bench.runner.planning.forecast import Forecast
@@ -62,6 +63,15 @@ def run_plan(plan: Plan, launcher: "Launcher | None" = None, dry: bool = False) 
     if plan.searches:
         known = diverged(plan.searches, space) | find_pending(trials, space).scores
         expected = costliest_graph(plan.searches, known, space)
+    if launcher and space.execution.jobs:
+        raise UserError("--jobs and --launcher both say how the work is spread. Give one.")
+    jobs = 1 if launcher else count_jobs(Graph(trials.cells + plan.graph.cells), space)
+    with sharing_threads(jobs):
+        return _run(replace(plan, space=replace(space, jobs=jobs)), trials, expected, launcher, dry)
+
+
+def _run(plan: Plan, trials: Graph, expected: Graph, launcher: "Launcher | None", dry: bool) -> Outcome:
+    space = plan.space
     pending, lines = _foresee(plan, Graph(trials.cells + expected.cells), launcher, dry)
     if dry:
         return Outcome(summary=lines, cells=[c.planned.changed(cached=c in pending.cached) for c in expected.cells])
@@ -115,8 +125,10 @@ def _begin(plan: Plan, pending: Pending, lines: Sequence[str]) -> None:
 def _execute(plan: Plan, graph: Graph, pending: Pending, launcher: "Launcher | None") -> Executor:
     space, sweep = plan.space, _begin_sweep(plan, graph, pending)
     executor = Executor(space, sweep)
-    executor.run(Graph.of(branch for branch in graph.branches if not launcher or pending.is_done(branch)))
     away = Graph.of(branch for branch in graph.branches if not pending.is_done(branch))
+    helpers = _at_once(pending, space) - 1
+    with helping(helpers, away, space, sweep):
+        executor.run(Graph.of(one for one in graph.branches if not launcher or pending.is_done(one)), helpers > 0)
     if launcher and away.cells:
         output = launcher.run(away, space, sweep)
         executor.collect(away, f"its worker stopped early; see the output in {output}")
@@ -154,8 +166,12 @@ def _time(pending: Pending, space: Workspace, dry: bool) -> str:
     if not dry and is_short(pending):
         return "too short to be worth estimating"
     found = estimate(pending, space)
-    space.progress.expect(found.trainings, found.other)
-    return f"about {duration(found.seconds)}"
+    space.progress.expect(found.trainings, found.other, at_once := _at_once(pending, space))
+    return f"about {duration(found.seconds / at_once)}"
+
+
+def _at_once(pending: Pending, space: Workspace) -> int:
+    return max(1, min(space.jobs, len({job.pretrain for job in pending.evaluations})))
 
 
 def _begin_sweep(plan: Plan, graph: Graph, pending: Pending) -> Sweep:

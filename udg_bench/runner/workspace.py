@@ -27,6 +27,7 @@ class Workspace:
     execution: Execution = field(default_factory=Execution)
     accept_old_code: bool = False
     results: Results | None = None
+    jobs: int = 1  # that run side by side
     savings: dict[Any, Any] = field(default_factory=dict)  # how each kind of step fits this device, once known
 
     @property

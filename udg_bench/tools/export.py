@@ -45,7 +45,7 @@ def find_encoder(source: str | Path, cache: Cache) -> Encoder:
 
 
 def write_export(encoder: Encoder, folder: Path) -> None:
-    """A folder that `timm.create_model("local-dir:...", pretrained=True)` loads."""
+    """A folder that `timm.create_model("local-dir:...", pretrained=True)` loads, if timm has the architecture."""
     spec = encoder.spec
     if isinstance(spec, ProjectedSpec):
         raise UserError(

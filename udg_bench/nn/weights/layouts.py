@@ -69,11 +69,13 @@ def translated(tensors: Tensors, template: Encoder) -> Tensors:
 
 def converted_by_timm(tensors: Tensors, template: Encoder) -> Tensors | None:
     """timm's own conversion: it reads the authors' files of a model, and resizes its tables of positions."""
+    if template.is_vit:
+        return None
     module = sys.modules[timm.models.model_entrypoint(template.spec.architecture).__module__]
     convert = getattr(module, "checkpoint_filter_fn", None) or getattr(module, "_filter_fn", None)
     stems = {value.shape for value in template.backbone.state_dict().values() if is_stem(value)}
     # timm would also resample the filters of another patch size, which makes another network.
-    if template.is_vit or convert is None or not stems <= {value.shape for value in tensors.values()}:
+    if convert is None or not stems <= {value.shape for value in tensors.values()}:
         return None
     try:
         with warnings.catch_warnings():

@@ -72,11 +72,12 @@ class Fitter:
     def _ways(self, asked: Saving) -> Iterator[Saving]:
         """Accumulation costs no time, and computing again costs a forward pass."""
         yield asked
+        plain_vit = self._init.is_vit and not self._init.spec.has_conv_stem  # it has no BatchNorm
         if not self._equivalence.accumulating():
             parts = asked.accumulate
             while parts < self._share:
                 yield Saving(parts := min(2 * parts, self._share))
-        elif (self._row.is_built_in and self._init.is_vit) or not self._equivalence.recomputing(_CHUNKS[0]):
+        elif (self._row.is_built_in and plain_vit) or not self._equivalence.recomputing(_CHUNKS[0]):
             yield from (Saving(recompute=chunks) for chunks in _CHUNKS)
         elif not self._equivalence.recomputing(BY_BLOCKS):
             yield Saving(recompute=BY_BLOCKS)

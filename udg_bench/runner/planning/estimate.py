@@ -42,15 +42,23 @@ class Estimate:
         return self.other + sum(training.steps * training.step_seconds for training in self.trainings)
 
 
-def is_short(pending: Pending) -> bool:
-    """Whether timing it would take a good part of the time that it takes to do it."""
+def _loads(pending: Pending) -> list[tuple[int, int]]:
+    """Each job's steps, and the pixels of one."""
     loads = [(job.steps, job.batch_size, job.init) for job in pending.pretrainings]
     loads += [
         (job.steps, getattr(job.evaluator.config, "batch", 1), job.pretrain.init) for job in pending.fits.values()
     ]
     loads += [(pending.feature_images, 1, job.pretrain.init) for job in pending.evaluations[:1]]
-    pixels = [(steps, batch * init.spec.image_size**2) for steps, batch, init in loads if steps]
-    return sum(steps * n for steps, n in pixels) < _FEW_PIXELS_IN_ALL and all(n < FEW_PIXELS for _, n in pixels)
+    return [(steps, batch * init.spec.image_size**2) for steps, batch, init in loads if steps]
+
+
+def has_small_steps(pending: Pending) -> bool:
+    return all(pixels < FEW_PIXELS for _, pixels in _loads(pending))
+
+
+def is_short(pending: Pending) -> bool:
+    """Whether timing it would take a good part of the time that it takes to do it."""
+    return sum(steps * pixels for steps, pixels in _loads(pending)) < _FEW_PIXELS_IN_ALL and has_small_steps(pending)
 
 
 def estimate(pending: Pending, space: Workspace) -> Estimate:

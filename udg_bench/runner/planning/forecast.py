@@ -18,8 +18,8 @@ class Forecast(Progress):
         self._progress = progress
         self.expect((), 0.0)
 
-    def expect(self, trainings: Sequence[Stretch], other: float) -> None:
-        self._trainings, self._other = trainings, other
+    def expect(self, trainings: Sequence[Stretch], other: float, jobs: int = 1) -> None:
+        self._trainings, self._other, self._jobs = trainings, other, jobs
         self._left = [training.steps for training in trainings]
         self._waiting = set(range(len(trainings)))
         self._measured: dict[Hashable, float] = {}  # seconds of a step
@@ -37,16 +37,16 @@ class Forecast(Progress):
         """The other work is spread among the trainings."""
         paces = (self._measured.get(one.kind, self._slowness * one.step_seconds) for one in self._trainings)
         trained = sum(steps * pace for steps, pace in zip(self._left, paces, strict=True))
-        return trained + self._other * sum(self._left) / self._steps
+        return (trained + self._other * sum(self._left) / self._steps) / self._jobs
 
     @contextmanager
     def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:
-        index = min((i for i in self._waiting if self._trainings[i].task == title), default=None)
+        index = min((i for i in self._waiting.copy() if self._trainings[i].task == title), default=None)
         with self._progress.task(title, total, quiet) as advance:
             if index is None:
                 yield advance
                 return
-            self._waiting.remove(index)
+            self._waiting.discard(index)
             warm: list[tuple[float, int]] = []  # when the first steps were done, and how many
 
             def watch(done: int, remark: str) -> None:

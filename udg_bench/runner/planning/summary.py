@@ -23,6 +23,7 @@ def describe_device(space: Workspace) -> str:
         where = "Apple GPU"
     else:
         where = f"CPU, {plural(torch.get_num_threads(), 'thread')}"
+        where += f" for each of {space.jobs} jobs at once" * (space.jobs > 1)
     spread = [f"{space.processes.size} processes"] * (space.processes.size > 1)
     spread += [f"each batch in {space.execution.accumulate} parts"] * (space.execution.accumulate > 1)
     return ", ".join([where, space.device.precision, *spread])

@@ -1,0 +1,171 @@
+"""Running small jobs side by side on a CPU, since threads speed a small step up far less than in proportion.
+
+A helper is a process that runs the same graph on the same cache, whose locks split the jobs. It makes no record:
+the command's own process does, and it also does whatever a helper leaves.
+"""
+
+import itertools
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from udg_bench import plugins
+from udg_bench.engine import signals
+from udg_bench.engine.allocator import keep_freed_memory
+from udg_bench.engine.memory import GIB, available
+from udg_bench.errors import UserError
+from udg_bench.progress import Advance, Progress
+from udg_bench.runner.executor import Executor, travels
+from udg_bench.runner.planning.estimate import has_small_steps, is_short
+from udg_bench.runner.planning.graph import Branch, Graph
+from udg_bench.runner.planning.pending import Pending
+from udg_bench.runner.workspace import Workspace
+from udg_bench.store.sweeps import Sweep
+
+_MEMORY_EACH = 3.5 * GIB  # so that 8 GB hold two
+# Ctrl-C reaches every process of a terminal. A helper waits for the command's word instead.
+_PROGRAM = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import {__name__} as helper; helper.main()"
+
+
+def count_jobs(graph: Graph, space: Workspace) -> int:
+    """How many run at once. What is cached has no say, so that a resumed job gets the threads that it had."""
+    asked, branches = space.execution.jobs, graph.branches
+    if space.device.where.type != "cpu" or space.processes.size > 1:
+        if asked not in (None, 1):
+            raise UserError("--jobs shares a CPU's cores, without torchrun. For several GPUs, use --launcher local.")
+        return 1
+    if not branches or not all(map(_can_be_loaded, branches)):
+        if branches and asked not in (None, 1):
+            space.progress.warn("Jobs run one at a time, since another process cannot load what this program defines.")
+        return 1
+    if asked:
+        return min(asked, len(branches))
+    fits = {fit.id: fit.first for branch in branches for fit in branch.fits}
+    whole = Pending([branch.pretrain for branch in branches if branch.pretrain.row.pretrains], fits=fits)
+    if is_short(whole) or not has_small_steps(whole) or space.execution.memory:
+        return 1
+    return max(1, int(min(torch.get_num_threads(), len(branches), available(space.device.where) / _MEMORY_EACH)))
+
+
+def _can_be_loaded(branch: Branch) -> bool:
+    own = (found for module, found in plugins.REGISTERED.items() if not module.startswith(plugins.FILE_MODULE))
+    used = {branch.pretrain.row.name, *(fit.first.evaluator.name for fit in branch.fits)}
+    return travels(branch) and used.isdisjoint(one.name for found in own for one in found)
+
+
+@contextmanager
+def sharing_threads(jobs: int) -> Iterator[None]:
+    """This process keeps its share of the threads."""
+    threads = torch.get_num_threads()
+    with ExitStack() as stack:
+        if jobs > 1:
+            stack.callback(torch.set_num_threads, threads)
+            stack.enter_context(threadpool_limits(max(1, threads // jobs)))
+            torch.set_num_threads(max(1, threads // jobs))
+        yield
+
+
+@contextmanager
+def helping(count: int, graph: Graph, space: Workspace, sweep: Sweep) -> Iterator[None]:
+    """So many helpers work on the graph meanwhile. At the end, one that is still training writes a checkpoint."""
+    with ExitStack() as stack:
+        for _ in range(count):
+            apart = replace(space, progress=Progress(), results=None)
+            work = pickle.dumps(([(one, _code(one, space)) for one in graph.branches], apart, sweep.name))
+            threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
+            paths = {"PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path)}
+            command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
+            helper = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | threads | paths)
+            relay = threading.Thread(target=_relay, args=(helper, work, space.progress), daemon=True)
+            relay.start()
+            stack.callback(relay.join)
+            stack.callback(helper.terminate)
+        yield
+
+
+def _code(branch: Branch, space: Workspace) -> list[str]:
+    return [branch.pretrain.address(space).code, *(fit.first.evaluator.code.sha256 for fit in branch.fits)]
+
+
+def _relay(helper: "subprocess.Popen[bytes]", work: bytes, progress: Progress) -> None:
+    """Hand a helper its work, and show its progress as this process's own until it ends."""
+    assert helper.stdin and helper.stdout
+    tasks: dict[int, tuple[Any, Advance]] = {}
+    with suppress(OSError), helper:
+        helper.stdin.write(work)
+        helper.stdin.flush()
+        for event, *values in (json.loads(line) for line in helper.stdout if line.endswith(b"\n")):
+            if event == "begin":
+                task = progress.task(*values[1:])
+                tasks[values[0]] = task, task.__enter__()
+            elif event == "advance":
+                tasks[values[0]][1](*values[1:])
+            elif event == "end":
+                _end(tasks.pop(values[0])[0], is_done=values[1])
+            else:
+                (progress.warn if event == "warn" else progress.note)(*values)
+    for task, _ in tasks.values():
+        _end(task, is_done=False)
+    if helper.wait() not in (0, -signal.SIGTERM) and os.name != "nt":  # there, every end that we cause gives 1
+        progress.warn(f"A helper process ended with status {helper.returncode}. The run carries on without it.")
+
+
+def _end(task: Any, is_done: bool) -> None:
+    task.__exit__(*((None, None, None) if is_done else (InterruptedError, InterruptedError(), None)))
+
+
+class _Relayed(Progress):
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe, self._numbers = pipe, itertools.count()
+
+    def _send(self, *event: object) -> None:
+        with suppress(OSError):  # the command is gone, and a checkpoint may be under way
+            self._pipe.write(json.dumps(event).encode() + b"\n")
+
+    def note(self, message: str) -> None:
+        self._send("note", message)
+
+    def warn(self, message: str) -> None:
+        self._send("warn", message)
+
+    @contextmanager
+    def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:
+        number, is_done = next(self._numbers), False
+        self._send("begin", number, title, total, quiet)
+        try:
+            yield lambda done, remark: self._send("advance", number, int(done), remark)
+            is_done = True
+        finally:
+            self._send("end", number, is_done)
+
+
+def main() -> None:
+    """A helper. Its work comes on standard input, from the command that started it, and it stops when that ends."""
+    pipe = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # a method's own prints must not spoil the events
+    keep_freed_memory()
+
+    def follow_command() -> None:
+        os.read(0, 1)
+        signal.raise_signal(signal.SIGTERM)
+
+    # The command meets a UserError, such as a full disk, by itself.
+    with suppress(signals.Stopped, UserError, EOFError), signals.raising():
+        branches, space, sweep = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=follow_command, daemon=True).start()
+        space = replace(space, progress=_Relayed(pipe))
+        unedited = [branch for branch, code in branches if _code(branch, space) == code]
+        with space.cache.in_use():
+            Executor(space, Sweep(space.cache.root, sweep)).run(Graph.of(unedited), is_helped=True)

@@ -22,16 +22,21 @@ from sklearn.preprocessing import StandardScaler
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler, Subset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
+
+from udg_bench.nn.conv_stem import ARCHITECTURE, conv_stem_vit
 
 warnings.filterwarnings("ignore", "MAEDecoderTIMM is deprecated")
 WARM_UP = 5  # steps; they also empty what the loader fetched ahead
 
 
 def vit(settings):
-    return VisionTransformer(num_classes=0, **settings["encoder"]["arguments"])
+    """Neither lightly nor timm has the convolutional stem, so that alone is udg-bench's."""
+    create = conv_stem_vit if settings["encoder"]["architecture"] == ARCHITECTURE else VisionTransformer
+    return create(num_classes=0, **settings["encoder"]["arguments"])
 
 
 class MAE(nn.Module):
@@ -39,7 +44,8 @@ class MAE(nn.Module):
         super().__init__()
         backbone, self.config = vit(settings), settings["method"]
         self.patch, size = backbone.patch_embed.patch_size[0], settings["encoder"]["image_size"]
-        self.backbone = MaskedVisionTransformerTIMM(backbone)
+        self.backbone = MaskedVisionTransformerTIMM(backbone, weight_initialization="skip")
+        self.blanks = settings["encoder"]["architecture"] == ARCHITECTURE
         self.decoder = MAEDecoderTIMM(
             num_patches=backbone.patch_embed.num_patches,
             patch_size=self.patch,
@@ -53,10 +59,13 @@ class MAE(nn.Module):
     def forward(self, views):
         (images,), length = views, self.backbone.sequence_length
         keep, mask = utils.random_token_mask((len(images), length), self.config["mask_ratio"])
-        seen = self.decoder.embed(self.backbone.encode(images, idx_keep=keep))
+        patches = utils.patchify(images, self.patch)
+        target, shown = utils.get_at_index(patches, mask - 1), images
+        if self.blanks:  # or the stem would see hidden pixels
+            shown = utils.unpatchify(utils.set_at_index(patches, mask - 1, torch.zeros_like(target)), self.patch)
+        seen = self.decoder.embed(self.backbone.encode(shown, idx_keep=keep))
         tokens = utils.set_at_index(utils.repeat_token(self.decoder.mask_token, (len(images), length)), keep, seen)
         predicted = self.decoder.predict(utils.get_at_index(self.decoder.decode(tokens), mask))
-        target = utils.get_at_index(utils.patchify(images, self.patch), mask - 1)
         return F.mse_loss(predicted, utils.normalize_mean_var(target))
 
 
@@ -125,4 +134,74 @@ def linear_table(backbone, size, root, cells, workers, threads):
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
         probe.fit(*embedded(Subset(every, [rows[path] for path in labelled])))
         scores.append(100 * probe.score(*embedded(domains[target])))
+    return scores
+
+
+class Files(Dataset):
+    def __init__(self, samples, transform):
+        self.samples, self.transform = samples, transform
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, row):
+        path, label = self.samples[row]
+        return self.transform(default_loader(path)), label
+
+
+def train(model, loss, images, batch, steps, lr, workers):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, steps, pct_start=0.1, cycle_momentum=False)
+    model.train()
+    for inputs, labels in loader(
+        images, workers, batch_size=batch, sampler=RandomSampler(images, False, steps * batch)
+    ):
+        loss(inputs, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+def mae_table(settings, branches, workers, threads):
+    """Each cell's accuracy. A branch is a pretraining's files and steps, its target's files, and its cells."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    size, tuning, scores = settings["encoder"]["image_size"], settings["finetune"], []
+    to_tensor = [transforms.ToTensor(), transforms.Normalize(settings["encoder"]["mean"], settings["encoder"]["std"])]
+    whole = transforms.Compose([transforms.Resize((size, size), transforms.InterpolationMode.BICUBIC), *to_tensor])
+    crop = transforms.RandomResizedCrop(
+        size, (tuning["min_crop"], 1), interpolation=transforms.InterpolationMode.BICUBIC
+    )
+    cropped = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *to_tensor])
+
+    @torch.no_grad()
+    def outputs(model, samples):
+        batches = loader(Files(samples, whole), workers, batch_size=256)
+        return np.concatenate([model.eval()(x) for x, _ in batches]), np.array([label for _, label in samples])
+
+    def finetuned(backbone, labelled, steps):
+        model = nn.Sequential(copy.deepcopy(backbone), nn.Linear(backbone.embed_dim, 1 + max(y for _, y in labelled)))
+        work = Files(labelled, cropped), tuning["batch"], steps, tuning["lr_scratch"], workers
+        train(model, lambda images, labels: F.cross_entropy(model(images), labels), *work)
+        return model
+
+    for sources, batch, steps, target, cells in branches:
+        mae = MAE(settings)
+        train(
+            mae,
+            lambda views, _, mae=mae: mae(views),
+            Files(sources, mae.transform),
+            batch,
+            steps,
+            settings["lr"],
+            workers,
+        )
+        frozen = outputs(mae.backbone.vit, target)
+        for labelled, tuning_steps in cells:
+            if tuning_steps:
+                logits, truth = outputs(finetuned(mae.backbone.vit, labelled, tuning_steps), target)
+                scores.append(100 * np.mean(logits.argmax(axis=1) == truth))
+            else:
+                probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
+                scores.append(100 * probe.fit(*outputs(mae.backbone.vit, labelled)).score(*frozen))
     return scores

@@ -1,6 +1,6 @@
 """udg-bench against `lightly_baseline.py`, and against the machine's own matrix-multiply rate.
 
-    python benchmarks/speed.py --data DIR [--only pretraining,table,paper,memory] [--repeats 3] [--frozen-size 224]
+    python benchmarks/speed.py --data DIR [--only pretraining,busy,command,whole,table,paper,memory] [--repeats 3]
 
 DIR holds PACS as <domain>/<class>/<image>. Run nothing else meanwhile. The two sides take turns, each in a
 process of its own, so that neither shares the other's allocator or threads.
@@ -16,11 +16,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 BACKBONE = "resnet18.a1_in1k"
+SPAWN = multiprocessing.get_context("spawn")
 CORES = len(os.sched_getaffinity(0))
 # The lightly baseline's loader workers and torch threads. The fastest pair is used.
 SHARES = sorted({(0, CORES), *((w, t) for w in (max(1, CORES // 2), CORES) for t in (max(1, CORES // 2), CORES))})
@@ -42,24 +44,29 @@ def first_job(method, preset, data, cache, **more):
     return plan.graph.branches[0].pretrain, plan.space, plan.planned[0]
 
 
-def describe(method, data):
-    """What the baseline needs to do the same work; and our seconds to decode the sources into an empty cache."""
-    with TemporaryDirectory() as empty:
-        job, space, planned = first_job(method, "cpu", data, empty)
-        began = time.perf_counter()
-        space.pixels.fill(job.pixel_needs(), space.progress)
-        decoding = time.perf_counter() - began
+def settings_of(planned):
+    return {"encoder": planned.encoder, "method": planned.settings["method"]}
+
+
+def describe(method, preset, data, cache):
+    """What the baseline needs to do the same work."""
+    job, _, planned = first_job(method, preset, data, cache)
     folders = [str(shards[0].samples[0].path.parents[1]) for shards in job.images.shards.values()]
-    settings = {"encoder": planned.encoder, "method": planned.settings["method"]}
-    return settings, folders, job.batch_size, job.steps * job.batch_size, decoding
+    return settings_of(planned), folders, job.batch_size
 
 
-def our_rate(method, preset, data, cache, seconds, overrides=None):
-    """Images a second in the product's own loop, on the real images."""
+def our_rate(method, preset, data, cache, seconds, overrides=None, threads=CORES, ready=None):
+    """Images a second in the product's own loop, on the real images. Jobs that run at once begin when `ready`."""
+    import torch
+
     from udg_bench.runner.method.trial import Stopwatch
 
     job, space, _ = first_job(method, preset, data, cache, overrides=overrides or {})
     watch = Stopwatch(space.device, seconds)
+    space.pixels.fill(job.pixel_needs(), space.progress)
+    torch.set_num_threads(threads)
+    if ready:
+        ready.wait()
     return job.batch_size / watch.time(lambda: job.train(space, replace(job.training(space), checkpoint=watch)))
 
 
@@ -73,40 +80,121 @@ def spread(values, digits=2):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def report(work, ours, theirs, ratios, target):
-    met = "met" if statistics.median(ratios) >= target else "MISSED"
+def report(work, ours, theirs, ratios, target, at_most=False):
+    ratio = statistics.median(ratios)
+    met = "met" if (ratio <= target if at_most else ratio >= target) else "MISSED"
     print(f"| {work} | {ours} | {theirs} | {spread(ratios)} | {target:g}: {met} |", flush=True)
 
 
+@contextmanager
+def every_core():
+    """A function that gives the summed rate of one job on each core, as a run of several pretrainings has them."""
+    with SPAWN.Manager() as manager, ProcessPoolExecutor(CORES, SPAWN) as pool:
+
+        def rate(*work):
+            ready = manager.Barrier(CORES)
+            return sum(job.result() for job in [pool.submit(our_rate, *work, None, 1, ready) for _ in range(CORES)])
+
+        yield rate
+
+
 def pretraining(us, them, options, cache):
-    for method, target in (("mae", 2), ("moco-v3", 1.3)):
-        settings, folders, batch, images, decoding = us(describe, method, options.data)
-        work = ("pretraining_rate", method, settings, folders, batch)
-        share = max(SHARES, key=lambda share: them(baseline, *work, options.seconds / 2, *share))
-        pairs = [
-            (
-                us(our_rate, method, "cpu", options.data, cache, options.seconds),
-                them(baseline, *work, options.seconds, *share),
+    with every_core() as rate:
+        for preset, method in itertools.product(("cpu", "laptop"), ("mae", "moco-v3")):
+            ours = (method, preset, options.data, cache, options.seconds)
+            work = ("pretraining_rate", method, *us(describe, *ours[:-1]))
+            share = max(SHARES, key=lambda share: them(baseline, *work, options.seconds / 3, *share))
+            turns = [
+                (rate(*ours), us(our_rate, *ours), them(baseline, *work, options.seconds, *share))
+                for _ in range(options.repeats)
+            ]
+            *own, theirs = zip(*turns, strict=True)
+            against = f"{spread(theirs, 0)}, {share[0]} workers, {share[1]} threads"
+            for way, rates in zip(("a job on each core", "one job"), own, strict=True):
+                ratios = [a / b for a, b in zip(rates, theirs, strict=True)]
+                report(f"{method} at `{preset}`, images a second, {way}", spread(rates, 0), against, ratios, 2.5)
+        for preset in ("cpu", "laptop"):
+            pairs = [
+                [rate(method, preset, options.data, cache, options.seconds / 2) for method in ("dimae", "mae")]
+                for _ in range(2 * options.repeats)
+            ]
+            rates = [spread(side, 0) for side in zip(*pairs, strict=True)]
+            report(f"dimae against our mae at `{preset}`, images a second", *rates, [a / b for a, b in pairs], 0.95)
+
+
+def run_command(data, cache, *arguments):
+    """Its records, and its seconds with Python's start."""
+    command = [sys.executable, "-m", "udg_bench", "run", "--protocol=pacs-cross", "--json", "--device=cpu"]
+    command += [f"--data={data}", f"--cache={cache}", f"--results={cache}/results", *arguments]
+    done, seconds = timed(lambda: subprocess.run(command, capture_output=True, check=True))
+    return json.loads(done.stdout), seconds
+
+
+def busy(us, them, options, cache):
+    """The real command, since it alone tunes how threads wait. The times are those that its records give."""
+
+    def seconds(*arguments):
+        with TemporaryDirectory() as empty:
+            records, _ = run_command(
+                options.data, empty, "--method=mae", "--preset=laptop", "--fractions=1", *arguments
             )
-            for _ in range(options.repeats)
-        ]
-        theirs = f"{spread([b for _, b in pairs], 0)}, {share[0]} workers, {share[1]} threads"
-        for state, delay in (("warm", 0), (f"cold: {decoding:.0f} s of decoding for {images:,} images seen", decoding)):
-            ours = [images / (images / a + delay) for a, _ in pairs]
-            ratios = [a / b for a, (_, b) in zip(ours, pairs, strict=True)]
-            report(f"{method}, images a second, {state}", spread(ours, 0), theirs, ratios, target)
-    pairs = [
-        [us(our_rate, method, "cpu", options.data, cache, options.seconds / 2) for method in ("dimae", "mae")]
-        for _ in range(2 * options.repeats)
-    ]
-    rates = [spread(side, 0) for side in zip(*pairs, strict=True)]
-    report("dimae against our mae, images a second", *rates, [a / b for a, b in pairs], 0.9)
+        return statistics.mean(record["pretraining"]["seconds"] for record in records)
+
+    for way, jobs in (("one job", 1), ("a job on each core", CORES)):
+        arguments = "--targets=photo", f"--seeds={','.join(map(str, range(jobs)))}", "--set=budget.steps=400"
+        alone = seconds(*arguments, f"--jobs={jobs}")
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                beside = seconds(*arguments, f"--jobs={jobs}")
+            finally:
+                other.kill()
+        work = f"400 steps of mae at `laptop` beside a busy process and alone, seconds, {way}"
+        report(work, f"{beside:.1f}", f"{alone:.1f}", [beside / alone], 2.5, at_most=True)
+
+
+def command(us, them, options, cache):
+    """Once, from an empty cache."""
+    for preset in options.presets.split(","):
+        with TemporaryDirectory() as empty:
+            cold, warm = (run_command(options.data, empty, "--method=dimae", f"--preset={preset}")[1] for _ in range(2))
+        work = f"dimae on `pacs-cross` at `{preset}`, minutes; {warm:.0f} seconds the second time"
+        report(work, f"{cold / 60:.1f}", "20", [cold / 60 / 20], 1, at_most=True)
+
+
+def whole_table(data, cache):
+    """What the baseline needs to fill the same cells from the same files."""
+    plan = plan_for("mae", "laptop", data, cache)
+    row, classes = plan.graph.branches[0].pretrain.row, plan.dataset.classes
+
+    def files(subset):
+        return [(str(sample.path), classes.index(sample.label)) for sample in subset]
+
+    branches = []
+    for branch in plan.graph.branches:
+        job, fits = branch.pretrain, [fit.first for fit in branch.fits]
+        cells = [(files(fit.split.labelled), fit.steps) for fit in fits]
+        branches.append((files(job.images.all), job.batch_size, job.steps, files(fits[0].split.test), cells))
+    own = {"finetune": vars(row.evaluators["finetune"].config), "lr": row.settings.optimizer.lr}
+    return settings_of(plan.planned[0]) | own, branches
+
+
+def whole(us, them, options, cache):
+    """Once. Ours is the command from an empty cache, and the lightly baseline's imports are already done."""
+    work = ("pretraining_rate", "mae", *us(describe, "mae", "laptop", options.data, cache))
+    share = max(SHARES, key=lambda share: them(baseline, *work, options.seconds / 2, *share))
+    with TemporaryDirectory() as empty:
+        records, ours = run_command(options.data, empty, "--method=mae", "--preset=laptop")
+    table = us(whole_table, options.data, cache)
+    scores, theirs = timed(lambda: them(baseline, "mae_table", *table, *share))
+    means = f"mean accuracy {statistics.mean(r['accuracy'] for r in records):.1f} and {statistics.mean(scores):.1f}"
+    against = f"{theirs:,.0f}, {share[0]} workers, {share[1]} threads"
+    report(f"mae on `pacs-cross` at `laptop`, seconds; {means}", f"{ours:,.0f}", against, [theirs / ours], 3)
 
 
 def linear_cells(data, cache):
     plan = plan_for("no-pretrain", "cpu", data, cache, seeds=(0, 1, 2), percents=(1, 5))
-    cells = [([str(sample.path) for sample in e.scoring.labelled], e.scoring.cell.target) for e in plan.entries]
-    return str(plan.space.dataset.samples[0].path.parents[2]), cells
+    cells = [([str(s.path) for s in c.evaluate.split.labelled], c.planned.target) for c in plan.graph.cells]
+    return str(plan.dataset.samples[0].path.parents[2]), cells
 
 
 def timed(work):
@@ -117,9 +205,8 @@ def timed(work):
 def table(us, them, options, cache):
     """Ours is the whole command, with Python's start. The lightly baseline's imports are already done."""
     (root, cells), size = us(linear_cells, options.data, cache), options.frozen_size
-    command = [sys.executable, "-m", "udg_bench", "run", "--method=no-pretrain", "--protocol=pacs-cross", "--json"]
-    command += [f"--backbone={BACKBONE}", "--init=imagenet", f"--set=backbone.image_size={size}", "--preset=paper"]
-    command += ["--seeds=0,1,2", "--fractions=1,5", "--device=cpu", f"--data={options.data}"]
+    arguments = ["--method=no-pretrain", f"--backbone={BACKBONE}", "--init=imagenet", "--preset=paper"]
+    arguments += [f"--set=backbone.image_size={size}", "--seeds=0,1,2", "--fractions=1,5"]
     work = ("linear_table", BACKBONE, size, root)
     them(baseline, *work, [], 0, CORES)  # its imports, and the download
     share = min(SHARES, key=lambda share: timed(lambda: them(baseline, *work, cells[:1], *share))[1])
@@ -127,12 +214,11 @@ def table(us, them, options, cache):
     for _ in range(options.repeats):
         with TemporaryDirectory() as empty:
             for times in (cold, warm):
-                arguments = [*command, f"--cache={empty}", f"--results={empty}/results"]
-                done, seconds = timed(lambda: subprocess.run(arguments, capture_output=True, check=True))  # noqa: B023
+                records, seconds = run_command(options.data, empty, *arguments)
                 times.append(seconds)
         scores, seconds = timed(lambda: them(baseline, *work, cells, *share))
         theirs.append(seconds)
-        gap = max(gap, *(abs(r["accuracy"] - s) for r, s in zip(json.loads(done.stdout), scores, strict=True)))
+        gap = max(gap, *(abs(r["accuracy"] - s) for r, s in zip(records, scores, strict=True)))
     for state, ours in ((f"cold; cells differ by at most {gap:.2f} points", cold), ("warm", warm)):
         baselines = f"{spread(theirs, 0)}, {share[0]} workers, {share[1]} threads"
         ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
@@ -188,19 +274,19 @@ def memory(us, them, options, cache):
 
 
 def main():
-    parts = {part.__name__: part for part in (pretraining, table, paper, memory)}
+    parts = {part.__name__: part for part in (pretraining, busy, command, whole, table, paper, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True)
     parser.add_argument("--only", default=",".join(parts))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="of each timing of pretraining")
+    parser.add_argument("--presets", default="cpu,laptop", help="of the whole command")
     parser.add_argument("--frozen-size", type=int, default=224)
     options = parser.parse_args()
     print("| Work | udg-bench | Against | Ratio: median (range) | Target |\n|---|---|---|---|---|")
-    spawn = multiprocessing.get_context("spawn")
     with TemporaryDirectory() as cache:
         for name in options.only.split(","):
-            with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
+            with ProcessPoolExecutor(1, SPAWN) as ours, ProcessPoolExecutor(1, SPAWN) as theirs:
                 sides = [lambda *call, pool=pool: pool.submit(*call).result() for pool in (ours, theirs)]
                 parts[name](*sides, options, cache)
 

@@ -49,7 +49,7 @@ def main() -> None:
     """Benchmark self-supervised learning under domain shift.
 
     \b
-    Try: udg-bench run --method dimae,no-pretrain --protocol demo-cross
+    Try: udg-bench run --method simclr-v2,dimae,no-pretrain --protocol quickstart
     """
     keep_freed_memory()
     if "OMP_WAIT_POLICY" not in os.environ:  # a thread that spins for long starves the others on a busy machine

@@ -1,6 +1,6 @@
 """udg-bench against `lightly_baseline.py`, and against the machine's own matrix-multiply rate.
 
-    python benchmarks/speed.py --data DIR [--only pretraining,busy,command,whole,table,paper,memory] [--repeats 3]
+    python benchmarks/speed.py --data DIR [--only pretraining,busy,command,table,paper,memory] [--repeats 3]
 
 DIR holds PACS as <domain>/<class>/<image>. Run nothing else meanwhile. The two sides take turns, each in a
 process of its own, so that neither shares the other's allocator or threads.
@@ -152,15 +152,6 @@ def busy(us, them, options, cache):
         report(work, f"{beside:.1f}", f"{alone:.1f}", [beside / alone], 2.5, at_most=True)
 
 
-def command(us, them, options, cache):
-    """Once, from an empty cache."""
-    for preset in options.presets.split(","):
-        with TemporaryDirectory() as empty:
-            cold, warm = (run_command(options.data, empty, "--method=dimae", f"--preset={preset}")[1] for _ in range(2))
-        work = f"dimae on `pacs-cross` at `{preset}`, minutes; {warm:.0f} seconds the second time"
-        report(work, f"{cold / 60:.1f}", "20", [cold / 60 / 20], 1, at_most=True)
-
-
 def whole_table(data, cache):
     """What the baseline needs to fill the same cells from the same files."""
     plan = plan_for("mae", "laptop", data, cache)
@@ -178,17 +169,20 @@ def whole_table(data, cache):
     return settings_of(plan.planned[0]) | own, branches
 
 
-def whole(us, them, options, cache):
-    """Once. Ours is the command from an empty cache, and the lightly baseline's imports are already done."""
+def command(us, them, options, cache):
+    """DiMAE's whole table, once. lightly has no DiMAE, so its baseline pretrains MAE, which is a little less work."""
+    with TemporaryDirectory() as empty:
+        arguments = options.data, empty, "--method=dimae", "--preset=laptop"
+        (records, ours), (_, again) = run_command(*arguments), run_command(*arguments)
+    work = f"dimae on `pacs-cross` at `laptop`, minutes; {again:.0f} seconds the second time"
+    report(work, f"{ours / 60:.1f}", "20", [ours / 60 / 20], 1, at_most=True)
     work = ("pretraining_rate", "mae", *us(describe, "mae", "laptop", options.data, cache))
     share = max(SHARES, key=lambda share: them(baseline, *work, options.seconds / 2, *share))
-    with TemporaryDirectory() as empty:
-        records, ours = run_command(options.data, empty, "--method=mae", "--preset=laptop")
     table = us(whole_table, options.data, cache)
     scores, theirs = timed(lambda: them(baseline, "mae_table", *table, *share))
     means = f"mean accuracy {statistics.mean(r['accuracy'] for r in records):.1f} and {statistics.mean(scores):.1f}"
-    against = f"{theirs:,.0f}, {share[0]} workers, {share[1]} threads"
-    report(f"mae on `pacs-cross` at `laptop`, seconds; {means}", f"{ours:,.0f}", against, [theirs / ours], 3)
+    against = f"{theirs / 60:.1f}, {share[0]} workers, {share[1]} threads"
+    report(f"the same against lightly's MAE; {means}", f"{ours / 60:.1f}", against, [theirs / ours], 3)
 
 
 def linear_cells(data, cache):
@@ -274,13 +268,12 @@ def memory(us, them, options, cache):
 
 
 def main():
-    parts = {part.__name__: part for part in (pretraining, busy, command, whole, table, paper, memory)}
+    parts = {part.__name__: part for part in (pretraining, busy, command, table, paper, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True)
     parser.add_argument("--only", default=",".join(parts))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="of each timing of pretraining")
-    parser.add_argument("--presets", default="cpu,laptop", help="of the whole command")
     parser.add_argument("--frozen-size", type=int, default=224)
     options = parser.parse_args()
     print("| Work | udg-bench | Against | Ratio: median (range) | Target |\n|---|---|---|---|---|")

@@ -19,7 +19,7 @@ from udg_bench.runner.planning.plan import make_plan, open_workspace
 from udg_bench.runner.request import Request
 
 KINDS = {
-    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "convolution"),
+    "matrix products and convolutions": ("aten::mm", "aten::addmm", "aten::bmm", "convolution"),
     "attention": ("attention",),
     "GELU and norms": ("gelu", "_norm"),
     "optimiser": ("Optimizer", "adam"),
@@ -45,7 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True)
     data = parser.parse_args().data
-    for preset, overrides, steps in (("cpu", {}, 40), ("paper", PAPER, 2)):
+    for preset, overrides, steps in (("cpu", {}, 40), ("laptop", {}, 40), ("paper", PAPER, 2)):
         run, shares = training("mae", preset, data, overrides, steps), Counter()
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             run()
@@ -53,14 +53,19 @@ def main():
             kind = next(kind for kind, words in KINDS.items() if any(word in event.key for word in words))
             shares[kind] += event.self_cpu_time_total
         print(f"mae at {preset}: " + ", ".join(f"{kind} {shares[kind] / shares.total():.0%}" for kind in KINDS))
-    runs = {name: training(name.partition(",")[0], "cpu", data, own, 20) for name, own in VARIANTS.items()}
+    for preset in ("cpu", "laptop"):
+        compare_variants(preset, data)
+
+
+def compare_variants(preset, data):
+    runs = {name: training(name.partition(",")[0], preset, data, own, 20) for name, own in VARIANTS.items()}
     times = {name: [] for name in runs}
     for _ in range(9):
         for name, run in runs.items():
             began = time.perf_counter()
             run()
             times[name].append(1000 * (time.perf_counter() - began) / 20)
-    print("ms a step at cpu: " + "; ".join(f"{name} {statistics.median(own):.1f}" for name, own in times.items()))
+    print(f"ms a step at {preset}: " + "; ".join(f"{name} {statistics.median(own):.1f}" for name, own in times.items()))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,10 @@ class Terminal(Progress):
         self._console, self._warnings = _console(True), _console(True)
         self._console.quiet = only_warnings
         self._lock = threading.Lock()  # jobs that run side by side each have a bar
-        self._bars = bars.Progress(
+        self._bars = self._new_bars()
+
+    def _new_bars(self) -> bars.Progress:
+        return bars.Progress(
             bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=4)),
             bars.BarColumn(None, table_column=Column(ratio=1)),
             bars.TextColumn("{task.fields[status]}", markup=False),
@@ -66,8 +69,11 @@ class Terminal(Progress):
     def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:
         began = logged = paced = time.monotonic()
         last_remark, skipped = "", 0
-        bar = self._bars
-        task = bar.add_task(title, total=total, status="")
+        with self._lock:
+            bar = self._bars
+            task = bar.add_task(title, total=total, status="")
+            if self._console.is_terminal:
+                bar.start()
 
         def advance(done: int, remark: str) -> None:
             nonlocal logged, last_remark, skipped, paced
@@ -81,9 +87,6 @@ class Terminal(Progress):
                 logged = now
                 self.note(f"{title}: {status}")
 
-        with self._lock:
-            if self._console.is_terminal:
-                bar.start()
         try:
             yield advance
         finally:
@@ -91,6 +94,7 @@ class Terminal(Progress):
                 bar.remove_task(task)
                 if self._console.is_terminal and not bar.tasks:
                     bar.stop()
+                    self._bars = self._new_bars()  # started again, it would erase the lines above it
         if not quiet:
             self.note(
                 f"{title}: " + ", ".join(filter(None, [f"done in {duration(time.monotonic() - began)}", last_remark]))

@@ -162,10 +162,10 @@ def main() -> None:
         signal.raise_signal(signal.SIGTERM)
 
     # The command meets a UserError, such as a full disk, by itself.
-    with suppress(signals.Stopped, UserError, EOFError), signals.raising():
+    with suppress(signals.Stopped, UserError, EOFError):
         branches, space, sweep = pickle.load(sys.stdin.buffer)
         threading.Thread(target=follow_command, daemon=True).start()
         space = replace(space, progress=_Relayed(pipe))
         unedited = [branch for branch, code in branches if _code(branch, space) == code]
-        with space.cache.in_use():
+        with signals.raising(), space.cache.in_use():
             Executor(space, Sweep(space.cache.root, sweep)).run(Graph.of(unedited), is_helped=True)

@@ -1,6 +1,6 @@
 """Where a pretraining step's time goes on the CPU, by kind of operation.
 
-python benchmarks/step_profile.py --data DIR
+OMP_NUM_THREADS=1 python benchmarks/step_profile.py --data DIR
 """
 
 import argparse
@@ -45,26 +45,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True)
     data = parser.parse_args().data
-    for preset, overrides, steps in (("cpu", {}, 40), ("laptop", {}, 40), ("paper", PAPER, 2)):
-        run, shares = training("mae", preset, data, overrides, steps), Counter()
+    small = [(name, preset, {}, 10) for name in ("mae", "moco-v3") for preset in ("cpu", "laptop")]
+    for name, preset, overrides, steps in (*small, ("mae", "paper", PAPER, 2)):
+        run, shares = training(name, preset, data, overrides, steps), Counter()
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             run()
         for event in profiler.key_averages():
             kind = next(kind for kind, words in KINDS.items() if any(word in event.key for word in words))
             shares[kind] += event.self_cpu_time_total
-        print(f"mae at {preset}: " + ", ".join(f"{kind} {shares[kind] / shares.total():.0%}" for kind in KINDS))
+        print(f"{name} at {preset}: " + ", ".join(f"{kind} {shares[kind] / shares.total():.0%}" for kind in KINDS))
     for preset in ("cpu", "laptop"):
         compare_variants(preset, data)
 
 
 def compare_variants(preset, data):
-    runs = {name: training(name.partition(",")[0], preset, data, own, 20) for name, own in VARIANTS.items()}
+    runs = {name: training(name.partition(",")[0], preset, data, own, 10) for name, own in VARIANTS.items()}
     times = {name: [] for name in runs}
     for _ in range(9):
         for name, run in runs.items():
             began = time.perf_counter()
             run()
-            times[name].append(1000 * (time.perf_counter() - began) / 20)
+            times[name].append(1000 * (time.perf_counter() - began) / 10)
     print(f"ms a step at {preset}: " + "; ".join(f"{name} {statistics.median(own):.1f}" for name, own in times.items()))
 
 

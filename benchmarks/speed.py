@@ -155,10 +155,11 @@ def busy(us, them, options, cache):
 def whole_table(data, cache):
     """What the baseline needs to fill the same cells from the same files."""
     plan = plan_for("mae", "laptop", data, cache)
-    row, classes = plan.graph.branches[0].pretrain.row, plan.dataset.classes
+    row = plan.graph.branches[0].pretrain.row
 
     def files(subset):
-        return [(str(sample.path), classes.index(sample.label)) for sample in subset]
+        labels = plan.graph.cells[0].evaluate.split.labels(subset).tolist()
+        return [(str(sample.path), label) for sample, label in zip(subset, labels, strict=True)]
 
     branches = []
     for branch in plan.graph.branches:

@@ -89,9 +89,11 @@ def finish(process, status=0):
     return out, err
 
 
-def wait_for(condition, process):
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.communicate()[1][-3000:]
+        assert not process or process.poll() is None, process.communicate()[1][-3000:]
+        assert time.monotonic() < deadline
         time.sleep(0.01)
 
 

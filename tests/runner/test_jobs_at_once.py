@@ -56,8 +56,7 @@ def test_a_helper_stops_with_the_command_and_leaves_a_checkpoint(number):
     wait_for(lambda: sum("loss" in log[-1] for log in logs() if log) == 2, process)
     process.send_signal(number)
     finish(process, 130 if number == signal.SIGINT else -number)
-    waiting = type("Waiting", (), {"poll": lambda self: None})()
-    wait_for(lambda: not Cache().is_in_use(), waiting)
+    wait_for(lambda: not Cache().is_in_use())
     assert len(marks("checkpoint")) == (2 if number == signal.SIGINT else 1)
 
 
@@ -71,7 +70,7 @@ def test_the_command_does_what_a_killed_helper_left():
 
 def test_only_long_runs_of_small_steps_go_side_by_side(cli, monkeypatch):
     monkeypatch.setattr("udg_bench.runner.run._time", lambda *arguments: "")
-    monkeypatch.setattr("udg_bench.runner.helpers.available", lambda where: 16 << 30)
+    monkeypatch.setattr("udg_bench.runner.cores.available", lambda where: 16 << 30)
     threads = torch.get_num_threads()
 
     def device(*options):

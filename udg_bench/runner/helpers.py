@@ -1,4 +1,4 @@
-"""Running small jobs side by side on a CPU, since threads speed a small step up far less than in proportion.
+"""Running jobs side by side on a CPU.
 
 A helper is a process that runs the same graph on the same cache, whose locks split the jobs. It makes no record:
 the command's own process does, and it also does whatever a helper leaves.
@@ -19,74 +19,33 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from threadpoolctl import threadpool_limits
 
-from udg_bench import plugins
 from udg_bench.engine import signals
 from udg_bench.engine.allocator import keep_freed_memory
-from udg_bench.engine.memory import GIB, available
 from udg_bench.errors import UserError
 from udg_bench.progress import Advance, Progress
-from udg_bench.runner.executor import Executor, travels
-from udg_bench.runner.planning.estimate import has_small_steps, is_short
+from udg_bench.runner.executor import Executor
 from udg_bench.runner.planning.graph import Branch, Graph
-from udg_bench.runner.planning.pending import Pending
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.sweeps import Sweep
 
-_MEMORY_EACH = 3.5 * GIB  # so that 8 GB hold two
 # Ctrl-C reaches every process of a terminal. A helper waits for the command's word instead.
 _PROGRAM = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import {__name__} as helper; helper.main()"
-
-
-def count_jobs(graph: Graph, space: Workspace) -> int:
-    """How many run at once. What is cached has no say, so that a resumed job gets the threads that it had."""
-    asked, branches = space.execution.jobs, graph.branches
-    if space.device.where.type != "cpu" or space.processes.size > 1:
-        if asked not in (None, 1):
-            raise UserError("--jobs shares a CPU's cores, without torchrun. For several GPUs, use --launcher local.")
-        return 1
-    if not branches or not all(map(_can_be_loaded, branches)):
-        if branches and asked not in (None, 1):
-            space.progress.warn("Jobs run one at a time, since another process cannot load what this program defines.")
-        return 1
-    if asked:
-        return min(asked, len(branches))
-    fits = {fit.id: fit.first for branch in branches for fit in branch.fits}
-    whole = Pending([branch.pretrain for branch in branches if branch.pretrain.row.pretrains], fits=fits)
-    if is_short(whole) or not has_small_steps(whole) or space.execution.memory:
-        return 1
-    return max(1, int(min(torch.get_num_threads(), len(branches), available(space.device.where) / _MEMORY_EACH)))
-
-
-def _can_be_loaded(branch: Branch) -> bool:
-    own = (found for module, found in plugins.REGISTERED.items() if not module.startswith(plugins.FILE_MODULE))
-    used = {branch.pretrain.row.name, *(fit.first.evaluator.name for fit in branch.fits)}
-    return travels(branch) and used.isdisjoint(one.name for found in own for one in found)
-
-
-@contextmanager
-def sharing_threads(jobs: int) -> Iterator[None]:
-    """This process keeps its share of the threads."""
-    threads = torch.get_num_threads()
-    with ExitStack() as stack:
-        if jobs > 1:
-            stack.callback(torch.set_num_threads, threads)
-            stack.enter_context(threadpool_limits(max(1, threads // jobs)))
-            torch.set_num_threads(max(1, threads // jobs))
-        yield
 
 
 @contextmanager
 def helping(count: int, graph: Graph, space: Workspace, sweep: Sweep) -> Iterator[None]:
     """So many helpers work on the graph meanwhile. At the end, one that is still training writes a checkpoint."""
+    if not count:  # the graph may hold what cannot be pickled
+        yield
+        return
+    apart = replace(space, progress=Progress(), results=None)
+    work = pickle.dumps(([(one, _code(one, space)) for one in graph.branches], apart, sweep.name))
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
+    paths = {"PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path)}
+    command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
     with ExitStack() as stack:
         for _ in range(count):
-            apart = replace(space, progress=Progress(), results=None)
-            work = pickle.dumps(([(one, _code(one, space)) for one in graph.branches], apart, sweep.name))
-            threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
-            paths = {"PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path)}
-            command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
             helper = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | threads | paths)
             relay = threading.Thread(target=_relay, args=(helper, work, space.progress), daemon=True)
             relay.start()

@@ -9,8 +9,9 @@ from udg_bench.errors import JobError, UserError, listing
 from udg_bench.hashing import digest
 from udg_bench.progress import Progress
 from udg_bench.report.words import duration, plural
+from udg_bench.runner.cores import count_jobs, sharing_threads
 from udg_bench.runner.executor import Executor, follow
-from udg_bench.runner.helpers import count_jobs, helping, sharing_threads
+from udg_bench.runner.helpers import helping
 from udg_bench.runner.jobs.pretrain import Pretrain
 from udg_bench.runner.planning.estimate import estimate, is_short
 from udg_bench.runner.planning.forecast import Forecast

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from scipy.optimize import brentq
 
 from udg_bench.report.board import AVERAGE, Cell, Group, Panel, Row, Table
 from udg_bench.report.ranking import rank
@@ -25,6 +26,8 @@ WORLDS = {
     "images dominate": (0.003, 0.8, 0.1),
 }
 SHARED_LUCK, SHARED_DIFFICULTY = 0.1, 1.0
+# How much luck each of twelve methods has, since a table's test pools the noise of its rows.
+STEADINESS = {"alike": 1, "from half to double": 2 ** np.linspace(-1, 1, 12), "one has triple": [3] + [1] * 11}
 
 
 @dataclass
@@ -45,9 +48,10 @@ def accuracy(skill, world):
     )
 
 
-def draw(rng, skills, world, seeds):
-    """A row for each skill, and its hits by target, as seeds by images."""
+def draw(rng, skills, world, seeds, unsteady=1):
+    """A row for each skill, and its hits by target, as seeds by images. `unsteady` multiplies each row's luck."""
     luck, difficulty, noise = world
+    luck = luck * np.reshape(unsteady, (-1, 1, 1))
     k, rows, hits = len(skills), [Row(str(i), "", "", {}) for i in range(len(skills))], {}
     base = np.reshape(skills, (k, 1, 1)) + rng.normal(0, SHARED_LUCK, (seeds, 1)) + rng.normal(0, luck, (k, seeds, 1))
     for target, n in TARGETS.items():
@@ -91,16 +95,30 @@ def coverage(world, seeds, repeats, bootstraps=0):
     return [100 * np.mean([bool(own is not None and own[0] <= truth <= own[1]) for own in of]) for of in found if of]
 
 
-def false_alarms(world, seeds, repeats, methods, panels):
-    """The per cent of tables of equal methods in which any cell is told from the best."""
-    rng, alarms = np.random.default_rng([seeds, methods]), 0
-    for _ in range(repeats):
-        table = Table("simulated", "", "", "", [*TARGETS, AVERAGE], list(TARGETS))
-        groups = (Group(draw(rng, [0] * methods, world, seeds)[0]) for _ in range(panels))
-        table.panels = [Panel(1, "linear", groups=[group]) for group in groups]
-        rank(table)
-        alarms += any(cell.tied is False for row in table.rows for cell in row.cells.values())
-    return 100 * alarms / repeats
+def ranked(rng, skills, world, seeds, panels, unsteady=1):
+    table = Table("simulated", "", "", "", [*TARGETS, AVERAGE], list(TARGETS))
+    groups = (Group(draw(rng, skills, world, seeds, unsteady)[0]) for _ in range(panels))
+    table.panels = [Panel(1, "linear", groups=[group]) for group in groups]
+    rank(table)
+    return table
+
+
+def false_alarms(world, seeds, repeats, methods, panels, unsteady=1):
+    """The per cent of tables of equal methods in which any cell is told from the best.
+
+    At a skill of 0 every method scores 50, however unsteady it is.
+    """
+    rng = np.random.default_rng([seeds, methods])
+    tables = (ranked(rng, [0] * methods, world, seeds, panels, unsteady) for _ in range(repeats))
+    return 100 * np.mean([any(c.tied is False for row in table.rows for c in row.cells.values()) for table in tables])
+
+
+def detections(world, seeds, repeats, methods, panels, points):
+    """The per cent of rows whose average is told from that of one method that is so many points better."""
+    rng = np.random.default_rng([seeds, methods])
+    lead = brentq(lambda skill: accuracy(skill, world) - 50 - points, 0, 5)
+    tables = (ranked(rng, [lead] + [0] * (methods - 1), world, seeds, panels) for _ in range(repeats))
+    return 100 * np.mean([row.cells[AVERAGE].tied is False for t in tables for row in t.rows if row.name != "0"])
 
 
 def main():
@@ -115,6 +133,13 @@ def main():
             alarms = [false_alarms(world, seeds, repeats, 2, 1), false_alarms(world, seeds, repeats // 4, 6, 2)]
             missed |= covered[0] < 93 or max(alarms) > 5
             print(f"| {name} | {seeds} | {' | '.join(f'{value:.1f}' for value in [*covered, *alarms])} |", flush=True)
+    print(f"\n| Noise, 12 rows, 4 panels, 3 seeds | False alarm: {' | '.join(STEADINESS)} | 5 points found | 10 |")
+    print("|---|---|---|---|---|---|")
+    for name, world in WORLDS.items():
+        alarms = [false_alarms(world, 3, repeats // 8, 12, 4, unsteady) for unsteady in STEADINESS.values()]
+        found = [detections(world, 3, repeats // 40, 12, 4, points) for points in (5, 10)]
+        missed |= max(alarms) > 5
+        print(f"| {name} | {' | '.join(f'{value:.1f}' for value in [*alarms, *found])} |", flush=True)
     sys.exit(bool(missed))
 
 

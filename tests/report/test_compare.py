@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from udg_bench.report.stats import Estimate, ImageNoise, Summary
+from udg_bench.report.stats import Estimate, ImageNoise, PooledNoise, Summary
 
 
 @given(st.lists(st.integers(0, 1000), min_size=2, max_size=30).filter(lambda values: len(set(values)) > 1))
@@ -81,6 +81,36 @@ def test_bold_is_what_cannot_be_told_from_the_best_after_correction(cli, board):
     assert "The lead is beyond noise" in cli("leaderboard", "--rows=best,far").stdout
     text = cli("leaderboard", "--rows=best,once", "--format=md").stdout
     assert "**" not in text and "One seed cannot speak for seed noise" in text
+
+
+@pytest.mark.parametrize(("rows", "seeds"), [(2, 3), (2, 5), (6, 3), (19, 3), (7, 5)])
+def test_pooled_noise_is_the_residual_of_a_regression_on_rows_and_seeds(rows, seeds):
+    rng = np.random.default_rng(rows)
+    scores = rng.normal(50, 9, (rows, 1)) + rng.normal(0, 5, seeds) + rng.normal(0, 1, (rows, seeds))
+    design = np.hstack([np.repeat(np.eye(rows), seeds, axis=0), np.tile(np.eye(seeds), (rows, 1))])
+    fitted, _, parameters, _ = np.linalg.lstsq(design, scores.ravel(), rcond=None)
+    degrees = scores.size - parameters
+    pooled = PooledNoise.of(scores.tolist())
+    assert pooled.std**2 == pytest.approx(2 * np.sum((scores.ravel() - design @ fitted) ** 2) / degrees)
+    assert max(seeds - 1, degrees / 2) <= pooled.degrees <= degrees
+    scores[0] += rng.normal(0, 1000, seeds)  # one row holds all the variance, so the others tell nothing about it
+    assert PooledNoise.of(scores.tolist()).degrees <= seeds
+
+
+def test_three_seeds_rank_a_large_table(cli, board):
+    """Two rows alone would leave two degrees of freedom, and nothing short of 50 points would count."""
+    rng = np.random.default_rng(0)
+    means = {"best": 60, "near": 59, **{f"far{i}": 50 - i for i in range(10)}}
+    for name, mean in means.items():
+        save(row(name, (mean + rng.integers(-1, 2, 3)).tolist()))
+    save(row("once", [5]), row("two", [58, 57]))
+
+    def tied():
+        return {name for name, own in groups(board())[0].items() if own["cells"]["Avg."]["tied_with_best"]}
+
+    assert tied() == {"best", "near", "once", "two"}
+    save(row("unsteady", [44, 51, 58]))  # the others' steadiness is no evidence about this one
+    assert "unsteady" in tied()
 
 
 def test_two_frozen_encoders_are_compared(cli):

@@ -44,7 +44,7 @@ def _mark_places(cells: Sequence[Cell]) -> None:
 def mark_ties(cells: Sequence[Cell], alpha: float) -> None:
     """Where no cell can be tested against the best, as with one seed, none is marked."""
     best = max(cells, key=lambda cell: cell.value, default=Cell())
-    gaps = [None if cell is best else best.minus(cell) for cell in cells]
+    gaps = [None if cell is best else best.minus(cell, cells) for cell in cells]
     if any(gap and gap.is_testable for gap in gaps):
         for cell, gap in zip(cells, gaps, strict=True):
             cell.tied = not gap or gap.sign(alpha) < 1

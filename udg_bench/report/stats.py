@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 ALPHA = 0.05
 MAX_SEEDS = 1000  # that `seeds_to_settle` considers
@@ -63,11 +63,36 @@ class ImageNoise:
 
 
 @dataclass(frozen=True)
+class PooledNoise:
+    """The deviation over seeds of a gap between two rows, as all the rows of a column show it.
+
+    This is the error term of an analysis of variance with seeds as blocks. It gets fewer degrees of freedom when a
+    few rows hold most of the variance (Welch, 1947), and never fewer than two rows alone have.
+    """
+
+    std: float
+    degrees: int
+
+    @staticmethod
+    def of(rows: Sequence[Sequence[float]]) -> "PooledNoise | None":
+        """Each row has its scores at the same seeds."""
+        centred = [[score - fmean(row) for score in row] for row in rows]
+        shared = [fmean(seed) for seed in zip(*centred, strict=True)]
+        squares = [math.dist(row, shared) ** 2 for row in centred]
+        k, n, total = len(rows), len(shared), math.fsum(squares)
+        if math.sqrt(total) < _ROUNDING:
+            return None
+        most, welch = (k - 1) * (n - 1), (n + 1) * (total / math.hypot(*squares)) ** 2 - 2
+        return PooledNoise(math.sqrt(2 * total / most), max(n - 1, min(most, int(welch * (k - 1) / k))))
+
+
+@dataclass(frozen=True)
 class Estimate:
     """A score, or a paired difference of two. Without `images`, its interval is Student's over the seeds."""
 
     seeds: Summary
     images: ImageNoise | None = None
+    pooled: PooledNoise | None = None  # it lends its degrees of freedom, and its deviation where that is larger
 
     def _half_width(self, alpha: float, n: int) -> float:
         """Each variance gets the quantile of its own degrees of freedom (Banerjee's rule).
@@ -75,13 +100,16 @@ class Estimate:
         A bootstrap's percentiles would be far too narrow, since three seeds resample into just ten sets.
         """
         normal, images = _normal(1 - alpha / 2), self.images or ImageNoise(0, 0)
-        of_seeds = _student(n - 1, 1 - alpha / 2) ** 2 * self.seeds.std**2 / n if self.seeds.std else 0
+        pooled = self.pooled or PooledNoise(0, n - 1)
+        std = max(self.seeds.std or 0, pooled.std)
+        of_seeds = _student(pooled.degrees, 1 - alpha / 2) ** 2 * std**2 / n if std else 0
         least = images.lasting + (images.total - images.lasting) * self.seeds.n / n  # seeds may agree by luck
         return math.sqrt(max(of_seeds + normal**2 * images.lasting, normal**2 * least))
 
     def interval(self, alpha: float = ALPHA) -> Interval | None:
         """Values that do not vary give nothing to judge by. One seed's interval covers the images alone."""
-        if (self.seeds.std or 0) + math.sqrt(self.images.total if self.images else 0) < _ROUNDING:
+        own = (self.seeds.std or 0) + math.sqrt(self.images.total if self.images else 0)
+        if own < _ROUNDING and not self.pooled:
             return None
         half = self._half_width(alpha, self.seeds.n)
         return self.seeds.mean - half, self.seeds.mean + half

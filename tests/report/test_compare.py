@@ -92,9 +92,7 @@ def test_pooled_noise_is_the_residual_of_a_regression_on_rows_and_seeds(rows, se
     degrees = scores.size - parameters
     pooled = PooledNoise.of(scores.tolist())
     assert pooled.std**2 == pytest.approx(2 * np.sum((scores.ravel() - design @ fitted) ** 2) / degrees)
-    assert max(seeds - 1, degrees / 2) <= pooled.degrees <= degrees
-    scores[0] += rng.normal(0, 1000, seeds)  # one row holds all the variance, so the others tell nothing about it
-    assert PooledNoise.of(scores.tolist()).degrees <= seeds
+    assert pooled.degrees == min(degrees, seeds + 3)
 
 
 def test_three_seeds_rank_a_large_table(cli, board):
@@ -108,7 +106,7 @@ def test_three_seeds_rank_a_large_table(cli, board):
     def tied():
         return {name for name, own in groups(board())[0].items() if own["cells"]["Avg."]["tied_with_best"]}
 
-    assert tied() == {"best", "near", "once", "two"}
+    assert tied() == {"best", "near", "once", "two"}  # far3 is 13 behind at every seed
     save(row("unsteady", [44, 51, 58]))  # the others' steadiness is no evidence about this one
     assert "unsteady" in tied()
 

@@ -8,6 +8,7 @@ from itertools import combinations
 from statistics import NormalDist, fmean
 
 ALPHA = 0.05
+_LENT_DEGREES = 4
 MAX_SEEDS = 1000  # that `seeds_to_settle` considers
 _POWER = 0.8
 _MAIN_SHARE = 0.8  # of ALPHA, for the columns that rows are ranked by
@@ -66,8 +67,9 @@ class ImageNoise:
 class PooledNoise:
     """The deviation over seeds of a gap between two rows, as all the rows of a column show it.
 
-    This is the error term of an analysis of variance with seeds as blocks. It gets fewer degrees of freedom when a
-    few rows hold most of the variance (Welch, 1947), and never fewer than two rows alone have.
+    This is the error term of an analysis of variance with seeds as blocks. Methods are not equally steady, so the
+    other rows lend only a few degrees of freedom. With all of theirs, an unsteady row whose seeds agree by luck would
+    be told apart too often (benchmarks/interval_coverage.py).
     """
 
     std: float
@@ -78,12 +80,11 @@ class PooledNoise:
         """Each row has its scores at the same seeds."""
         centred = [[score - fmean(row) for score in row] for row in rows]
         shared = [fmean(seed) for seed in zip(*centred, strict=True)]
-        squares = [math.dist(row, shared) ** 2 for row in centred]
-        k, n, total = len(rows), len(shared), math.fsum(squares)
+        k, n, total = len(rows), len(shared), math.fsum(math.dist(row, shared) ** 2 for row in centred)
         if math.sqrt(total) < _ROUNDING:
             return None
-        most, welch = (k - 1) * (n - 1), (n + 1) * (total / math.hypot(*squares)) ** 2 - 2
-        return PooledNoise(math.sqrt(2 * total / most), max(n - 1, min(most, int(welch * (k - 1) / k))))
+        degrees = (k - 1) * (n - 1)
+        return PooledNoise(math.sqrt(2 * total / degrees), min(degrees, n - 1 + _LENT_DEGREES))
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,25 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(frozen cross rates control in-domain ablations)
+STEPS=(laptop frozen cross rates control in-domain ablations)
 SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
+TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
+OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
 
 run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
+
+# A method's scores for one seed follow each other, so that a run that stops leaves whole rows.
+laptop() {
+    for seed in 0 1 2; do
+        for method in no-pretrain $TABLE_4 $OTHERS; do
+            row="--protocol pacs-cross --preset laptop --method $method --seeds $seed"
+            [[ " $TABLE_4 " != *" $method "* ]] || run $row
+            [[ $method != erm ]] || continue
+            run $row --evaluator linear
+            run $row --evaluator knn
+        done
+    done
+}
 
 frozen() {
     for weights in "--backbone resnet18.a1_in1k --init imagenet" "--backbone resnet50.a1_in1k --init imagenet" \

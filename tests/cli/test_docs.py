@@ -41,6 +41,19 @@ def test_the_python_api_page(quick_demo):
     assert list(names["mine"]["variant"]) == [{"budget.steps": 10}] * 4
 
 
+def test_the_tutorial(typed):
+    Path("edges.py").write_text(blocks("tutorial.md", "python")[0])
+    Path("trial.toml").write_text(blocks("tutorial.md", "toml")[0])
+    check, run, compare, table, _ = blocks("tutorial.md", "sh")
+    assert re.search(r"yes +it runs on several processes", typed(check))
+    assert "edges, tuned (source, 2 trials)" in typed(run.replace("--tune 4 --seeds 0,1,2", "--tune 2 --seeds 0,1"))
+    assert "corrected for the 1 comparison" in typed(compare)
+    typed(table)
+    latex = Path("tables/leaderboard.tex").read_text()
+    assert latex.count("Linear probes on the unseen domain.") == 1
+    assert len(re.findall(r"^.*tuned.* & 2 &", latex, re.M)) == 3
+
+
 def test_the_commands_that_add_a_method(typed):
     assert re.search(r"^  my-method .*\n  dimae ", typed(blocks("adding-a-method.md", "sh")[0]), re.M)
 

@@ -105,10 +105,12 @@ def _apple() -> Device:
 
 
 def _processor() -> str:
+    """Virtual machines give several generations one name, and the kernels decide a result's last bits."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
+    name = names[0] if names else platform.processor() or platform.machine()
+    return f"{name} with {torch.backends.cpu.get_cpu_capability()} kernels"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Make the records in results/runs the reference, and write the tables of README.md and docs/findings.md from them.
+"""Make the records in results/runs the reference, and write the tables and the picture of the manual from them.
 
     python results/excerpts.py [--check]
 
@@ -13,6 +13,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import picture
+from scipy.stats import spearmanr
+
 from udg_bench.report.board import AVERAGE, Table
 from udg_bench.report.compare import compare
 from udg_bench.report.formats import render
@@ -24,6 +27,8 @@ from udg_bench.store.results import Results
 
 HERE = Path(__file__).resolve().parent
 PAGES = (HERE.parent / "README.md", HERE.parent / "docs" / "findings.md")
+PICTURE = HERE.parent / "docs" / "figures" / "pacs-cross.png"
+LAPTOP = {"protocol": "pacs-cross", "preset": "laptop"}
 FRACTIONS = (0.01, 0.05, 0.1, 1.0)
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
@@ -31,7 +36,9 @@ SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
 CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
 FROZEN = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k", "DINOv2-S": "vit_w384_d12_h6_p14"}
 RATES = (0.001, 0.01, 0.1)
-AS_PRINTED = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3", "diul": "DIUL"}
+TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
+TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
+AS_PRINTED = TABLE_4 | {"moco-v3": "MoCo V3"}
 AS_PRINTED |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
 ABSENT = "not run"
 Row = dict[str, Any]
@@ -100,9 +107,9 @@ def label(method: str) -> str:
     return f"`{method}`" + " †" * any("†" in row["marks"] for row in select(method=method))
 
 
-def by_fraction(method: str) -> list[str]:
+def by_fraction(method: str, preset: str) -> list[str]:
     """Its scores, and then its number of seeds."""
-    where = {"protocol": "pacs-cross", "preset": "cpu", "name": method}
+    where = {"protocol": "pacs-cross", "preset": preset, "name": method}
     places = [{**where, "label_fraction": f, "evaluator": "finetune" if method == "erm" else e} for f, e in PANELS]
     return [*(figure(**place) for place in places), seeds(*places)]
 
@@ -125,20 +132,72 @@ def frozen_by_fraction(backbone: str, evaluator: str, name: str = "no-pretrain")
     return [figure(**where, name=name, label_fraction=fraction) for fraction in FRACTIONS]
 
 
+def averages(fraction: float, evaluator: str) -> dict[str, Row]:
+    """The Avg. cell of each whole row at `laptop`."""
+    rows = select(**LAPTOP, label_fraction=fraction, evaluator=evaluator, complete=True)
+    return {row["name"]: row["cells"]["Avg."] for row in rows}
+
+
+def best_first() -> list[str]:
+    """By the linear probe's mean over the fractions."""
+    panels = [averages(fraction, "linear") for fraction in FRACTIONS]
+    return sorted(panels[0], key=lambda method: -fmean(panel[method]["mean"] for panel in panels))
+
+
+def probes(evaluator: str) -> Lines:
+    yield "Method", *PERCENTS, "Seeds"
+    for method in best_first():
+        where = {**LAPTOP, "name": method, "evaluator": evaluator}
+        yield label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS), seeds(where)
+
+
+def linear() -> Lines:
+    return probes("linear")
+
+
+def knn() -> Lines:
+    return probes("knn")
+
+
+def untrained() -> list[str]:
+    """`erm` is `no-pretrain` fine-tuned."""
+    places = [
+        {**LAPTOP, "name": "erm" if e == "finetune" else "no-pretrain", "label_fraction": f, "evaluator": e}
+        for f, e in PANELS
+    ]
+    return ["no pretraining", *(figure(**place) for place in places), seeds(*places)]
+
+
 def headline() -> Lines:
     yield "Encoder", *PERCENTS, "Seeds"
-    for method in SIX:
-        yield label(method), *by_fraction(method)
-    for name, backbone in FROZEN.items():
-        count = seeds({"protocol": "pacs-cross", "preset": "paper", "backbone": backbone})
-        yield f"frozen {name}", *frozen_by_fraction(backbone, "linear"), count
+    for method in sorted(TABLE_4, key=lambda method: -fmean(averages(*panel)[method]["mean"] for panel in PANELS)):
+        yield label(method), *by_fraction(method, "laptop")
+    yield untrained()
+    for name in ("ResNet-18", "DINOv2-S"):
+        where = {"protocol": "pacs-cross", "preset": "paper", "backbone": FROZEN[name], "name": "no-pretrain"}
+        yield f"frozen {name}", *frozen_by_fraction(FROZEN[name], "linear"), seeds(where)
+
+
+def table_4() -> Lines:
+    yield "Method", *PERCENTS, "Seeds", *(f"Published, {percent}" for percent in PERCENTS)
+    theirs = [
+        {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
+        for f in FRACTIONS
+    ]
+    for method in TABLE_4:
+        yield label(method), *by_fraction(method, "laptop"), *(panel[method] for panel in theirs)
+    yield *untrained(), *[""] * 4
+    agreement = (
+        spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
+        for ours, panel in zip((averages(*panel) for panel in PANELS), theirs, strict=True)
+    )
+    yield "Spearman's correlation of the orders", *(f"{found.statistic:.2f}" for found in agreement), *[""] * 5
 
 
 def cross() -> Lines:
-    yield "Method", *PERCENTS, "Seeds", *(f"Published, {percent}" for percent in PERCENTS)
+    yield "Method", *PERCENTS, "Seeds"
     for method in SIX:
-        theirs = (published(protocol="pacs-cross", name=AS_PRINTED.get(method), label_fraction=f) for f in FRACTIONS)
-        yield label(method), *by_fraction(method), *theirs
+        yield label(method), *by_fraction(method, "cpu")
 
 
 def gaps() -> Lines:
@@ -168,16 +227,12 @@ def in_domain() -> Lines:
 
 
 def diagnostics() -> Lines:
-    yield "Method", "Domain accuracy", "Effective rank, of 96"
-    table = measured("pacs-cross", "cpu")
-    (group,) = table.panels[0].groups
-    for method in SIX[:-1]:
-        (cell,) = (row.cells.get(AVERAGE) for row in group.rows if row.name == method)
+    yield "Method", "Domain accuracy", "Effective rank, of 192"
+    (group,) = measured(**LAPTOP).panels[0].groups
+    for method in best_first():
+        (cell,) = (row.cells[AVERAGE] for row in group.rows if row.name == method)
         keys = ("domain_accuracy", "effective_rank")
-        yield (
-            label(method),
-            *(f"{fmean(getattr(r, key) for r in cell.records):.1f}" if cell else ABSENT for key in keys),
-        )
+        yield label(method), *(f"{fmean(getattr(record, key) for record in cell.records):.1f}" for key in keys)
 
 
 def ablations() -> Lines:
@@ -206,10 +261,8 @@ def control() -> Lines:
             yield pooling, label(method), *(with_gain(**where, label_fraction=fraction) for fraction in FRACTIONS)
 
 
-TABLES = {
-    table.__name__: table
-    for table in (headline, cross, gaps, frozen, in_domain, diagnostics, ablations, rates, control)
-}
+AT_LAPTOP = (headline, linear, knn, table_4, diagnostics)
+TABLES = {table.__name__: table for table in (*AT_LAPTOP, cross, gaps, frozen, in_domain, ablations, rates, control)}
 
 
 def markdown(lines: Iterable[Sequence[str]]) -> str:
@@ -229,6 +282,16 @@ def main(check: bool) -> None:
             if check:
                 sys.exit(f"{path.name} is stale. Run: python results/excerpts.py")
             path.write_text(text, encoding="utf-8")
+    scores = {
+        f"Linear probe, {100 * f:g}% of labels": {
+            label(m).replace("`", ""): list(cells[m]["by_seed"].values()) for m in best_first()
+        }
+        for f, cells in ((f, averages(f, "linear")) for f in (0.01, 1.0))
+    }
+    if not picture.is_current(scores, PICTURE):
+        if check:
+            sys.exit(f"{PICTURE.name} is stale. Run: python results/excerpts.py")
+        picture.draw(scores, PICTURE)
 
 
 if __name__ == "__main__":

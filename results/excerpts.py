@@ -265,6 +265,12 @@ AT_LAPTOP = (headline, linear, knn, table_4, diagnostics)
 TABLES = {table.__name__: table for table in (*AT_LAPTOP, cross, gaps, frozen, in_domain, ablations, rates, control)}
 
 
+def pictured(fraction: float) -> dict[str, list[float]]:
+    """Each method's linear score for each seed."""
+    cells = averages(fraction, "linear")
+    return {label(method).replace("`", ""): list(cells[method]["by_seed"].values()) for method in best_first()}
+
+
 def markdown(lines: Iterable[Sequence[str]]) -> str:
     headings, *rows = lines
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (headings, ["---"] * len(headings), *rows))
@@ -282,12 +288,7 @@ def main(check: bool) -> None:
             if check:
                 sys.exit(f"{path.name} is stale. Run: python results/excerpts.py")
             path.write_text(text, encoding="utf-8")
-    scores = {
-        f"Linear probe, {100 * f:g}% of labels": {
-            label(m).replace("`", ""): list(cells[m]["by_seed"].values()) for m in best_first()
-        }
-        for f, cells in ((f, averages(f, "linear")) for f in (0.01, 1.0))
-    }
+    scores = {f"Linear probe, {100 * fraction:g}% of labels": pictured(fraction) for fraction in (0.01, 1.0)}
     if not picture.is_current(scores, PICTURE):
         if check:
             sys.exit(f"{PICTURE.name} is stale. Run: python results/excerpts.py")

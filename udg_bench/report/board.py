@@ -4,13 +4,13 @@ A table is one protocol, data set and preset. It has a panel for each evaluator 
 panel has a group for each set of rows that may be ranked together.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
 from udg_bench.report.row_identity import Result
-from udg_bench.report.stats import Estimate, ImageNoise, PooledNoise, Summary
+from udg_bench.report.stats import Estimate, ImageNoise, Summary
 from udg_bench.report.words import plural
 from udg_bench.store.records import Named, Record
 
@@ -47,16 +47,12 @@ class Cell:
         is_mean = len(set(self.weights.values())) == 1 and not self.control
         return fmean(values) if is_mean and len(values) == len(self.records) else None
 
-    def minus(self, other: "Cell", column: Iterable["Cell"] = ()) -> Estimate | None:
-        """Paired by seed, and by image where all their records say which of the same images were right.
-
-        The cells of their `column` that have the same seeds help to estimate the noise from seeds.
-        """
+    def minus(self, other: "Cell") -> Estimate | None:
+        """Paired by seed, and by image where all their records say which of the same images were right."""
         if not (seeds := sorted(self.by_seed.keys() & other.by_seed.keys())):
             return None
         gaps = Summary.of([self.by_seed[seed] - other.by_seed[seed] for seed in seeds])
-        peers = [[cell.by_seed[seed] for seed in seeds] for cell in column if cell.by_seed.keys() >= set(seeds)]
-        return Estimate(gaps, self._image_noise(other, seeds), PooledNoise.of(peers) if peers else None)
+        return Estimate(gaps, self._image_noise(other, seeds))
 
     def _image_noise(self, other: "Cell | None", seeds: list[int]) -> ImageNoise | None:
         targets = []

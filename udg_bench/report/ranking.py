@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 
 from udg_bench.report.board import GAIN, SOURCE_VAL, Cell, Group, Table
-from udg_bench.report.stats import corrected, number
+from udg_bench.report.stats import Estimate, PooledNoise, corrected, number
 
 
 def rank(table: Table) -> None:
@@ -44,7 +46,18 @@ def _mark_places(cells: Sequence[Cell]) -> None:
 def mark_ties(cells: Sequence[Cell], alpha: float) -> None:
     """Where no cell can be tested against the best, as with one seed, none is marked."""
     best = max(cells, key=lambda cell: cell.value, default=Cell())
-    gaps = [None if cell is best else best.minus(cell, cells) for cell in cells]
+
+    @cache
+    def noise(*seeds: int) -> PooledNoise | None:
+        """Of the cells that have all these seeds."""
+        peers = (cell.by_seed for cell in cells if cell.by_seed.keys() >= set(seeds))
+        return PooledNoise.of([[scores[seed] for seed in seeds] for scores in peers])
+
+    def behind(cell: Cell) -> Estimate | None:
+        gap = best.minus(cell)
+        return gap and replace(gap, pooled=noise(*sorted(best.by_seed.keys() & cell.by_seed.keys())))
+
+    gaps = [None if cell is best else behind(cell) for cell in cells]
     if any(gap and gap.is_testable for gap in gaps):
         for cell, gap in zip(cells, gaps, strict=True):
             cell.tied = not gap or gap.sign(alpha) < 1

@@ -78,7 +78,7 @@ class PooledNoise:
     @staticmethod
     def of(rows: Sequence[Sequence[float]]) -> "PooledNoise | None":
         """Each row has its scores at the same seeds."""
-        centred = [[score - fmean(row) for score in row] for row in rows]
+        centred = [[score - mean for score in row] for row, mean in zip(rows, map(fmean, rows), strict=True)]
         shared = [fmean(seed) for seed in zip(*centred, strict=True)]
         k, n, total = len(rows), len(shared), math.fsum(math.dist(row, shared) ** 2 for row in centred)
         if math.sqrt(total) < _ROUNDING:

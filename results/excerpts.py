@@ -21,7 +21,7 @@ from udg_bench.report.compare import compare
 from udg_bench.report.formats import render
 from udg_bench.report.published import add_published, all_published
 from udg_bench.report.reference import FILE, reference_text
-from udg_bench.report.stats import Summary, number
+from udg_bench.report.stats import Interval, Summary, number
 from udg_bench.report.tabulate import Tabulator
 from udg_bench.store.results import Results
 
@@ -35,6 +35,7 @@ PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
 SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
 CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
 FROZEN = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k", "DINOv2-S": "vit_w384_d12_h6_p14"}
+IDEAS = ("augmentation", "decoders")
 RATES = (0.001, 0.01, 0.1)
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
@@ -115,15 +116,20 @@ def by_fraction(method: str, preset: str) -> list[str]:
 
 
 def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
-    """As `udg-bench compare A B` gives it. Bold where the uncorrected interval leaves out zero."""
+    """As `udg-bench compare A B` gives it, with the uncorrected interval if that covers the noise of seeds."""
     (comparison,) = (c for c in compare([table], a, b) if (c.label_fraction, c.evaluator) == panel)
     found = next((d for d in comparison.differences if d.column == table.main), None)
     if found is None:  # a seed lacks some target
         return ABSENT
-    text = number(found.difference, signed=True)
-    if found.interval is None:
+    return with_interval(found.difference, found.interval if len(found.seeds) > 1 else None)
+
+
+def with_interval(difference: float, interval: Interval | None) -> str:
+    """Bold where the interval leaves out zero."""
+    text = number(difference, signed=True)
+    if interval is None:
         return text
-    low, high = found.interval
+    low, high = interval
     return f"{text if low <= 0 <= high else f'**{text}**'} ± {(high - low) / 2:.1f}"
 
 
@@ -144,11 +150,14 @@ def best_first() -> list[str]:
     return sorted(panels[0], key=lambda method: -fmean(panel[method]["mean"] for panel in panels))
 
 
+def by_probe(method: str, evaluator: str) -> list[str]:
+    where = {**LAPTOP, "name": method, "evaluator": evaluator}
+    return [label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS), seeds(where)]
+
+
 def probes(evaluator: str) -> Lines:
     yield "Method", *PERCENTS, "Seeds"
-    for method in best_first():
-        where = {**LAPTOP, "name": method, "evaluator": evaluator}
-        yield label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS), seeds(where)
+    yield from (by_probe(method, evaluator) for method in best_first())
 
 
 def linear() -> Lines:
@@ -159,6 +168,22 @@ def knn() -> Lines:
     return probes("knn")
 
 
+def headline() -> Lines:
+    yield "Encoder", *PERCENTS, "Seeds"
+    for method in best_first():
+        if method in (*TABLE_4, "no-pretrain"):
+            yield by_probe(method, "linear")
+    for name in ("ResNet-18", "DINOv2-S"):
+        where = {"protocol": "pacs-cross", "preset": "paper", "backbone": FROZEN[name], "name": "no-pretrain"}
+        yield f"frozen {name}", *frozen_by_fraction(FROZEN[name], "linear"), seeds(where)
+
+
+def leads() -> Lines:
+    table, panels = measured(**LAPTOP), [(fraction, "linear") for fraction in FRACTIONS]
+    methods = [method for method in best_first() if method in TABLE_4]
+    return differences(table, panels, methods)
+
+
 def untrained() -> list[str]:
     """`erm` is `no-pretrain` fine-tuned."""
     places = [
@@ -166,16 +191,6 @@ def untrained() -> list[str]:
         for f, e in PANELS
     ]
     return ["no pretraining", *(figure(**place) for place in places), seeds(*places)]
-
-
-def headline() -> Lines:
-    yield "Encoder", *PERCENTS, "Seeds"
-    for method in sorted(TABLE_4, key=lambda method: -fmean(averages(*panel)[method]["mean"] for panel in PANELS)):
-        yield label(method), *by_fraction(method, "laptop")
-    yield untrained()
-    for name in ("ResNet-18", "DINOv2-S"):
-        where = {"protocol": "pacs-cross", "preset": "paper", "backbone": FROZEN[name], "name": "no-pretrain"}
-        yield f"frozen {name}", *frozen_by_fraction(FROZEN[name], "linear"), seeds(where)
 
 
 def table_4() -> Lines:
@@ -200,11 +215,18 @@ def cross() -> Lines:
         yield label(method), *by_fraction(method, "cpu")
 
 
-def gaps() -> Lines:
+def differences(table: Table, panels: Sequence[tuple[float, str]], methods: Sequence[str]) -> Lines:
+    """Each method over no pretraining, and DiMAE over each of the others."""
     yield "Difference", *PERCENTS
-    pretrained, table = SIX[:4], measured("pacs-cross", "cpu")
-    for a, b in [*((method, "no-pretrain") for method in pretrained), *(("dimae", other) for other in pretrained[1:])]:
-        yield f"{label(a)} over {label(b)}", *(gap(table, panel, a, b) for panel in PANELS)
+    pairs = [(method, "no-pretrain") for method in methods] + [
+        ("dimae", other) for other in methods if other != "dimae"
+    ]
+    for a, b in pairs:
+        yield f"{label(a)} over {label(b)}", *(gap(table, panel, a, b) for panel in panels)
+
+
+def gaps() -> Lines:
+    return differences(measured("pacs-cross", "cpu"), PANELS, SIX[:4])
 
 
 def frozen() -> Lines:
@@ -245,6 +267,19 @@ def ablations() -> Lines:
                 yield str(printed), ", ".join(word for word in words if word != "Top-1"), ours, cell["printed"]
 
 
+def ideas() -> Lines:
+    """DiMAE as the paper has it, against itself with one idea changed."""
+    ((mixes,), (decoders,)) = (measured(f"pacs-ablation-{kind}", "laptop").panels[0].groups for kind in IDEAS)
+    (by_mix,), by_decoder = mixes.rows, {row.name: row.cells for row in decoders.rows}
+    cells = by_mix.cells | {f"{mix}, single decoder": own["Single decoder"] for mix, own in by_decoder.items()}
+    whole = cells["CP-StyleMix"]
+    yield "Setting", "Accuracy on sketch", "Seeds", "Against CP-StyleMix with a decoder for each domain"
+    for name, cell in (*cells.items(), ("no pretraining", mixes.control)):
+        found = cell.minus(whole)
+        against = "" if cell is whole else with_interval(found.seeds.mean, found.interval())
+        yield name, cell.summary.text(), str(cell.summary.n), against
+
+
 def rates() -> Lines:
     where = {"column": "development", "protocol": "pacs-dev", "preset": "dinov2"}
     yield "Method", "Initial weights", *(f"`encoder_rate={rate}`" for rate in RATES)
@@ -261,7 +296,7 @@ def control() -> Lines:
             yield pooling, label(method), *(with_gain(**where, label_fraction=fraction) for fraction in FRACTIONS)
 
 
-AT_LAPTOP = (headline, linear, knn, table_4, diagnostics)
+AT_LAPTOP = (headline, linear, knn, leads, table_4, diagnostics, ideas)
 TABLES = {table.__name__: table for table in (*AT_LAPTOP, cross, gaps, frozen, in_domain, ablations, rates, control)}
 
 

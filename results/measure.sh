@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(laptop frozen cross rates control in-domain ablations)
+STEPS=(laptop ideas frozen cross rates control in-domain ablations)
 SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -15,15 +15,27 @@ OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-ro
 run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
 
 # A method's scores for one seed follow each other, so that a run that stops leaves whole rows.
+# Fine-tuning takes as long as pretraining, so only the first seed has it.
 laptop() {
-    for seed in 0 1 2; do
-        for method in no-pretrain $TABLE_4 $OTHERS; do
-            row="--protocol pacs-cross --preset laptop --method $method --seeds $seed"
-            [[ " $TABLE_4 " != *" $method "* ]] || run $row
-            [[ $method != erm ]] || continue
-            run $row --evaluator linear
-            run $row --evaluator knn
+    for methods in "no-pretrain $TABLE_4" "$OTHERS"; do
+        for seed in 0 1 2; do
+            for method in $methods; do
+                row="--protocol pacs-cross --preset laptop --method $method --seeds $seed"
+                [[ $seed != 0 || " $TABLE_4 " != *" $method "* ]] || run $row
+                [[ $method != erm ]] || continue
+                run $row --evaluator linear
+                run $row --evaluator knn
+            done
         done
+    done
+}
+
+# DiMAE's two ideas: the decoder for each domain, and the style mix.
+ideas() {
+    for seed in 0 1 2; do
+        run --protocol pacs-ablation-decoders --preset laptop --seeds $seed
+        run --protocol pacs-ablation-augmentation --preset laptop --seeds $seed
+        run --protocol pacs-cross --preset laptop --method no-pretrain --evaluator linear --seeds $seed  # their control
     done
 }
 

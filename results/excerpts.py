@@ -144,10 +144,20 @@ def averages(fraction: float, evaluator: str) -> dict[str, Row]:
     return {row["name"]: row["cells"]["Avg."] for row in rows}
 
 
+def gains(fraction: float) -> dict[str, list[float]]:
+    """Each method's linear score minus `no-pretrain`'s, seed by seed, since some seeds draw easier labels."""
+    scores = {method: cell["by_seed"] for method, cell in averages(fraction, "linear").items()}
+    return {method: [own[seed] - scores["no-pretrain"][seed] for seed in own] for method, own in scores.items()}
+
+
+def mean_gains() -> dict[str, float]:
+    panels = [gains(fraction) for fraction in FRACTIONS]
+    return {method: fmean(fmean(panel[method]) for panel in panels) for method in panels[0]}
+
+
 def best_first() -> list[str]:
-    """By the linear probe's mean over the fractions."""
-    panels = [averages(fraction, "linear") for fraction in FRACTIONS]
-    return sorted(panels[0], key=lambda method: -fmean(panel[method]["mean"] for panel in panels))
+    means = mean_gains()
+    return sorted(means, key=lambda method: -means[method])
 
 
 def by_probe(method: str, evaluator: str) -> list[str]:
@@ -155,17 +165,16 @@ def by_probe(method: str, evaluator: str) -> list[str]:
     return [label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS), seeds(where)]
 
 
-def probes(evaluator: str) -> Lines:
-    yield "Method", *PERCENTS, "Seeds"
-    yield from (by_probe(method, evaluator) for method in best_first())
-
-
 def linear() -> Lines:
-    return probes("linear")
+    yield "Method", *PERCENTS, "Seeds", "Mean gain"
+    means = mean_gains()
+    for method in best_first():
+        yield *by_probe(method, "linear"), "" if method == "no-pretrain" else number(means[method], signed=True)
 
 
 def knn() -> Lines:
-    return probes("knn")
+    yield "Method", *PERCENTS, "Seeds"
+    yield from (by_probe(method, "knn") for method in best_first())
 
 
 def headline() -> Lines:
@@ -190,23 +199,23 @@ def untrained() -> list[str]:
         {**LAPTOP, "name": "erm" if e == "finetune" else "no-pretrain", "label_fraction": f, "evaluator": e}
         for f, e in PANELS
     ]
-    return ["no pretraining", *(figure(**place) for place in places), seeds(*places)]
+    return ["no pretraining", *(figure(**place) for place in places)]
 
 
 def table_4() -> Lines:
-    yield "Method", *PERCENTS, "Seeds", *(f"Published, {percent}" for percent in PERCENTS)
+    yield "Method", *PERCENTS, *(f"Published, {percent}" for percent in PERCENTS)
     theirs = [
         {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
         for f in FRACTIONS
     ]
     for method in TABLE_4:
-        yield label(method), *by_fraction(method, "laptop"), *(panel[method] for panel in theirs)
+        yield label(method), *by_fraction(method, "laptop")[:-1], *(panel[method] for panel in theirs)
     yield *untrained(), *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
         for ours, panel in zip((averages(*panel) for panel in PANELS), theirs, strict=True)
     )
-    yield "Spearman's correlation of the orders", *(f"{found.statistic:.2f}" for found in agreement), *[""] * 5
+    yield "Spearman's correlation of the orders", *(f"{found.statistic:.2f}" for found in agreement), *[""] * 4
 
 
 def cross() -> Lines:
@@ -301,9 +310,8 @@ TABLES = {table.__name__: table for table in (*AT_LAPTOP, cross, gaps, frozen, i
 
 
 def pictured(fraction: float) -> dict[str, list[float]]:
-    """Each method's linear score for each seed."""
-    cells = averages(fraction, "linear")
-    return {label(method).replace("`", ""): list(cells[method]["by_seed"].values()) for method in best_first()}
+    own = gains(fraction)
+    return {label(method).replace("`", ""): own[method] for method in best_first() if method != "no-pretrain"}
 
 
 def markdown(lines: Iterable[Sequence[str]]) -> str:
@@ -323,11 +331,11 @@ def main(check: bool) -> None:
             if check:
                 sys.exit(f"{path.name} is stale. Run: python results/excerpts.py")
             path.write_text(text, encoding="utf-8")
-    scores = {f"Linear probe, {100 * fraction:g}% of labels": pictured(fraction) for fraction in (0.01, 1.0)}
-    if not picture.is_current(scores, PICTURE):
+    shown = {f"Linear probe, {100 * fraction:g}% of labels": pictured(fraction) for fraction in (0.01, 1.0)}
+    if not picture.is_current(shown, PICTURE):
         if check:
             sys.exit(f"{PICTURE.name} is stale. Run: python results/excerpts.py")
-        picture.draw(scores, PICTURE)
+        picture.draw(shown, PICTURE)
 
 
 if __name__ == "__main__":

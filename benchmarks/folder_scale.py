@@ -45,6 +45,7 @@ def measure(count: int) -> tuple[float, float]:
         generate(Path(folder, "data"), count)
         command = [sys.executable, "-m", "udg_bench", "run", "--method=dimae", "--protocol=folder-cross"]
         command += ["--preset=smoke", "--device=cpu", f"--data={folder}/data", f"--cache={folder}/cache", "--json"]
+        command += ["--jobs=1"]  # a second job's process would escape the samples
         began, peak = time.perf_counter(), 0.0
         process = subprocess.Popen(command, stdout=output)
         while process.poll() is None:

@@ -207,6 +207,7 @@ def test_rerun_repeats_a_record_without_the_cache_or_its_recipes(cli, records, m
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "OTHER")
     result = cli("rerun", path)
     assert result.exit_code == 1 and "does NOT agree" in result.stdout and "with OTHER kernels" in result.stdout
+    assert "Changed since the record: processor " in result.stdout
     assert json.loads(cli("rerun", path, "--tolerance=2", "--json").stdout)["agrees"]
     path.write_text(json.dumps(made | {"data_sha256": "0" * 64}))
     refused(cli("rerun", path), "not the record's", "--data")

@@ -138,7 +138,9 @@ def _changes(old: Record, new: Record) -> Iterator[str]:
         if before.code_sha256 != now.code_sha256:
             yield f"the code of its {part}"
         facts = [
-            job.versions | job.hardware.dump() | {"precision": job.precision, "processes": getattr(job, "processes", 1)}
+            job.versions
+            | {"device": job.hardware.device, "processor": job.hardware.name, "threads": job.hardware.threads}
+            | {"precision": job.precision, "processes": getattr(job, "processes", 1)}
             for job in (before, now)
         ]
         yield from (f"{k} {facts[0].get(k)} is now {v}" for k, v in facts[1].items() if facts[0].get(k) != v)

@@ -53,9 +53,11 @@ def measure(case, data, cache):
     }
 
 
-def moved(found, pinned):
+def moved(case, found, pinned):
     """The names of the numbers that differ by more than another CPU's rounding explains."""
-    tolerances = {"losses": 1e-3, "features": 2e-3, "effective_rank": 0.03, "correct": 1}
+    # Noise in the last bit of the weights moves the ResNet's features by 0.005, and the other cases' by under 0.0005.
+    features = 8e-3 if case == "resnet-sgd" else 2e-3
+    tolerances = {"losses": 1e-3, "features": features, "effective_rank": 0.03, "correct": 1}
     names = [
         name
         for name, tolerance in tolerances.items()

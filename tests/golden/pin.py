@@ -30,7 +30,7 @@ def pin(case, data, cache, folder=VALUES):
     path, found = folder / f"{case}.json", {"versions": versions(case), **measure(case, data, cache)}
     pinned = json.loads(path.read_text()) if path.exists() else None
     if pinned and pinned["versions"] == found["versions"]:
-        names = moved(found, pinned)
+        names = moved(case, found, pinned)
         return f"REFUSED: {', '.join(names)} moved, and no version was raised" if names else "unchanged"
     path.write_text(json.dumps(found, indent=1) + "\n")
     return "pinned"

@@ -20,7 +20,15 @@ def test_the_numbers_are_the_pinned_ones(case, tiny, cache):
     pinned = json.loads((VALUES / f"{case}.json").read_text())
     assert pinned["versions"] == versions(case), "A version was raised: run tests/golden/pin.py."
     found = measure(case, tiny, cache)
-    assert not moved(found, pinned), f"If this is meant, raise a version and run tests/golden/pin.py. Found {found}."
+    advice = f"If this is meant, raise a version and run tests/golden/pin.py. Found {found}."
+    assert not moved(case, found, pinned), advice
+
+
+def test_the_wider_tolerance_of_the_resnet_still_shows_a_changed_learning_rate(tiny, cache, monkeypatch):
+    factor = optim.lr_factor
+    monkeypatch.setattr(optim, "lr_factor", lambda *arguments: 1.05 * factor(*arguments))
+    pinned = json.loads((VALUES / "resnet-sgd.json").read_text())
+    assert "features" in moved("resnet-sgd", measure("resnet-sgd", tiny, cache), pinned)
 
 
 def test_a_small_change_of_the_machinery_cannot_be_pinned_until_its_version_is_raised(

@@ -35,6 +35,7 @@ PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
 SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
 CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
 FROZEN = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k", "DINOv2-S": "vit_w384_d12_h6_p14"}
+TUNED = ("simclr-v2", "moco-v3", "dimae", "mae", "no-pretrain")
 IDEAS = ("augmentation", "decoders")
 RATES = (0.001, 0.01, 0.1)
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
@@ -259,9 +260,9 @@ def in_domain() -> Lines:
 
 def diagnostics() -> Lines:
     yield "Method", "Domain accuracy", "Effective rank, of 192"
-    (group,) = measured(**LAPTOP).panels[0].groups
+    rows = [row for group in measured(**LAPTOP).panels[0].groups for row in group.rows]
     for method in best_first():
-        (cell,) = (row.cells[AVERAGE] for row in group.rows if row.name == method)
+        (cell,) = (row.cells[AVERAGE] for row in rows if row.name == method)
         keys = ("domain_accuracy", "effective_rank")
         yield label(method), *(f"{fmean(getattr(record, key) for record in cell.records):.1f}" for key in keys)
 
@@ -289,6 +290,18 @@ def ideas() -> Lines:
         yield name, cell.summary.text(), str(cell.summary.n), against
 
 
+def tuned() -> Lines:
+    """The searches on sketch, beside the defaults' mean over the same fractions."""
+    yield "Method", *PERCENTS, "Mean", "Mean without tuning", "Searches won by the default"
+    probes = [r for r in RECORDS if (r.protocol, r.preset, r.evaluator) == (*LAPTOP.values(), "linear")]
+    for method in TUNED:
+        own = sorted((r for r in probes if (r.method, r.target) == (method, "sketch")), key=lambda r: r.label_fraction)
+        scores, defaults = [r.accuracy for r in own if r.tuning], [r for r in own if not r.tuning]
+        plain = Summary.of([fmean(r.accuracy for r in defaults if r.seed == s) for s in {r.seed for r in defaults}])
+        won = sum(r.tuning.winner == 1 for r in own if r.tuning)
+        yield label(method), *map(number, scores), number(fmean(scores)), plain.text(), f"{won} of {len(scores)}"
+
+
 def rates() -> Lines:
     where = {"column": "development", "protocol": "pacs-dev", "preset": "dinov2"}
     yield "Method", "Initial weights", *(f"`encoder_rate={rate}`" for rate in RATES)
@@ -305,7 +318,7 @@ def control() -> Lines:
             yield pooling, label(method), *(with_gain(**where, label_fraction=fraction) for fraction in FRACTIONS)
 
 
-AT_LAPTOP = (headline, linear, knn, leads, table_4, diagnostics, ideas)
+AT_LAPTOP = (headline, linear, knn, leads, table_4, diagnostics, tuned, ideas)
 TABLES = {table.__name__: table for table in (*AT_LAPTOP, cross, gaps, frozen, in_domain, ablations, rates, control)}
 
 

@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(laptop ideas frozen cross rates control in-domain ablations)
+STEPS=(laptop tuned ideas frozen cross rates control in-domain ablations)
 SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -28,6 +28,12 @@ laptop() {
             done
         done
     done
+}
+
+# simclr-v2 is the best method that has three seeds, and sketch is the target with the fewest source images.
+tuned() {
+    run --protocol pacs-cross --preset laptop --method no-pretrain,dimae,mae,simclr-v2,moco-v3 --evaluator linear \
+        --targets sketch --tune 8
 }
 
 # DiMAE's two ideas: the decoder for each domain, and the style mix.

@@ -16,7 +16,7 @@ from typing import Any
 import picture
 from scipy.stats import spearmanr
 
-from udg_bench.report.board import AVERAGE, Table
+from udg_bench.report.board import AVERAGE, Cell, Table
 from udg_bench.report.compare import compare
 from udg_bench.report.formats import render
 from udg_bench.report.published import add_published, all_published
@@ -258,11 +258,16 @@ def in_domain() -> Lines:
         yield label(name), figure(**where), figure("Gain", "", **where), seeds(where), theirs
 
 
+def linear_cells(name: str, column: str) -> list[Cell]:
+    """A row's cell at each fraction, at `laptop`."""
+    panels = [panel for panel in measured(**LAPTOP).panels if panel.evaluator == "linear"]
+    return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
+
+
 def diagnostics() -> Lines:
     yield "Method", "Domain accuracy", "Effective rank, of 192"
-    rows = [row for group in measured(**LAPTOP).panels[0].groups for row in group.rows]
     for method in best_first():
-        (cell,) = (row.cells[AVERAGE] for row in rows if row.name == method)
+        cell = linear_cells(method, AVERAGE)[0]
         keys = ("domain_accuracy", "effective_rank")
         yield label(method), *(f"{fmean(getattr(record, key) for record in cell.records):.1f}" for key in keys)
 
@@ -293,12 +298,12 @@ def ideas() -> Lines:
 def tuned() -> Lines:
     """The searches on sketch, beside the defaults' mean over the same fractions."""
     yield "Method", *PERCENTS, "Mean", "Mean without tuning", "Searches won by the default"
-    probes = [r for r in RECORDS if (r.protocol, r.preset, r.evaluator) == (*LAPTOP.values(), "linear")]
     for method in TUNED:
-        own = sorted((r for r in probes if (r.method, r.target) == (method, "sketch")), key=lambda r: r.label_fraction)
-        scores, defaults = [r.accuracy for r in own if r.tuning], [r for r in own if not r.tuning]
-        plain = Summary.of([fmean(r.accuracy for r in defaults if r.seed == s) for s in {r.seed for r in defaults}])
-        won = sum(r.tuning.winner == 1 for r in own if r.tuning)
+        winners = linear_cells(f"{method}, tuned (source, 8 trials)", "sketch")
+        defaults = linear_cells(method, "sketch")
+        scores = [cell.value for cell in winners]
+        plain = Summary.of([fmean(cell.by_seed[seed] for cell in defaults) for seed in defaults[0].by_seed])
+        won = sum(record.tuning.winner == 1 for cell in winners for record in cell.records)
         yield label(method), *map(number, scores), number(fmean(scores)), plain.text(), f"{won} of {len(scores)}"
 
 

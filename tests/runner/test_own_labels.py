@@ -65,6 +65,15 @@ def test_sources_are_all_that_is_pretrained_on_and_labelled(run_tiny, dataset):
             run_tiny(method, sources=sources)
 
 
+@pytest.mark.parametrize("missing", [False, True])
+def test_naming_the_usual_sources_fills_their_own_table_and_leaves_the_protocols_alone(run_tiny, missing):
+    (usual,) = run_tiny(results="r")
+    (named,) = run_tiny(results="r", sources=usual["sources"], missing=missing)
+    kept = [json.loads(path.read_text()) for path in Path("r").rglob("*.json")]
+    assert {(record["id"], record["sources_chosen"]) for record in kept} == {(usual["id"], False), (named["id"], True)}
+    assert named["hits"] == usual["hits"]
+
+
 def test_a_domain_may_have_a_comma_in_its_name(tiny, records):
     for old, new in (("art", "Paris, FR"), ("ink", "Lyon, FR"), ("photo", "NA")):
         shutil.copytree(tiny / old, Path("cities", new))

@@ -171,6 +171,15 @@ def test_a_run_never_takes_a_score_from_results_unless_missing_is_given(records)
     assert "1 cell: 1 to run" in records.stderr
 
 
+def test_missing_fills_the_whole_table_of_a_grid_that_was_widened(records, cli):
+    grid = 'dataset = "demo"\nevaluator = "linear"\n[ablation.rows]\nkey = "linear.c"\nvalues = '
+    for values in ([0.1, 1.0], [0.1, 1.0, 10.0]):
+        Path("grid.toml").write_text(f"{grid}{values}\n")
+        records("--method=no-pretrain", "--protocol=grid.toml", *ONE_CELL, "--results=out", "--missing")
+    (table,) = json.loads(cli("leaderboard", "--results=out", "--format=json").stdout)["tables"]
+    assert [row["complete"] for row in table["panels"][0]["groups"][0]["rows"]] == [True] * 3
+
+
 def test_a_record_keeps_the_contract_and_holds_no_path_user_or_host(records, tmp_path):
     (record,) = records(*ONE_CELL, "--cache", tmp_path / "c")
     expected = {"schema_version": 1, "method": "dimae", "variant": {}, "protocol": "demo-cross", "dataset": "demo"}

@@ -1,6 +1,5 @@
 """Which records belong together: in one table, one ranking, one row, or one pair with their control."""
 
-import json
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -78,17 +77,9 @@ class Result:
         ]
         return ", ".join(filter(None, parts))
 
-    @cached_property
-    def task(self) -> Hashable:
-        """What is learnt from and scored on, whatever the preset."""
-        record, definition = self.record, self.record.protocol_definition
-        sources = record.sources if record.sources_chosen else definition.sources
-        shape = json.dumps([record.kind, sources, definition.classes, definition.ablation])
-        return record.protocol, record.data_sha256, shape, record.label_list and record.label_list.sha256
-
     @property
     def table(self) -> Hashable:
-        return self.task, self.record.preset
+        return self.record.task, self.record.preset
 
     @cached_property
     def panel(self) -> Hashable:

@@ -60,7 +60,7 @@ class Tabulator:
         task += f", labels of {first.label_list.name}" if first.label_list else ""
         table = Table(first.protocol, first.preset, first.data_sha256, f"{task}, preset {first.preset}", [], [])
         table.task, table.data_name, table.sources, table.uniform_chance = task, name, sources, 100 / first.n_classes
-        table.task_identity = results[0].task
+        table.task_identity = first.task
         if first.ablation:
             self._fill_grids(table, results)
         else:

@@ -2,8 +2,9 @@
 
 import base64
 import itertools
+import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Self, TypeVar
 
@@ -138,11 +139,20 @@ class Planned(Stored):
         return self
 
     @cached_property
+    def task(self) -> Hashable:
+        """What is learnt from and scored on. A leaderboard has a table for each task and preset."""
+        definition = self.protocol_definition
+        sources = self.sources if self.sources_chosen else definition.sources
+        shape = json.dumps([self.kind, sources, definition.classes, definition.ablation])
+        return self.protocol, self.data_sha256, shape, self.label_list and self.label_list.sha256
+
+    @cached_property
     def cell(self) -> str:
         """A digest that is the same for every seed of a cell."""
         identity = self.model_dump(mode="json", include=_CELL)
         identity |= self.model_dump(mode="json", include=_CELL_WHERE_SET, exclude_none=True)
         identity |= {"version": self.facts.version} if self.facts.version > 1 else {}
+        identity |= {"sources_chosen": True} if self.sources_chosen else {}  # even the usual ones: another table
         if tuning := self.tuning:  # it is known before the search, whichever trial wins
             settings = {key: value for key, value in dotted(self.settings).items() if key not in tuning.chosen}
             identity |= {"settings": settings, "tuning": [tuning.rule, tuning.trials, tuning.space]}

@@ -223,10 +223,10 @@ def _without_recorded(plan: Plan) -> Plan:
         raise UserError("--missing looks for records in --results, and this run keeps none unless that is given.")
     problems: dict[Path, str] = {}
     records = sorted(with_defaults(plan.space.results.read(problems), plan.planned), key=lambda record: record.created)
-    newest = {(record.cell, record.seed): record for record in records}
+    newest = {(record.task, record.cell, record.seed): record for record in records}
     for problem in problems.values():
         plan.space.progress.warn(problem)
-    found = {cell: newest.get((cell.planned.cell, cell.planned.seed)) for cell in plan.graph.cells}
+    found = {cell: newest.get((cell.planned.task, cell.planned.cell, cell.planned.seed)) for cell in plan.graph.cells}
     left = Graph(tuple(cell for cell, record in found.items() if not record))
     searches = {cell: search for cell, search in plan.searches.items() if not found[cell]}
     return replace(plan, graph=left, searches=searches, recorded=[record for record in found.values() if record])

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import picture
 from scipy.stats import spearmanr
@@ -38,6 +38,7 @@ FROZEN = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k", "DIN
 TUNED = ("simclr-v2", "moco-v3", "dimae", "mae", "no-pretrain")
 IDEAS = ("augmentation", "decoders")
 RATES = (0.001, 0.01, 0.1)
+WITHOUT_SKETCH = {"protocol": "pacs-cross", "preset": "dinov2", "sources": ["photo", "art_painting", "cartoon"]}
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
 AS_PRINTED = TABLE_4 | {"moco-v3": "MoCo V3"}
@@ -56,7 +57,7 @@ add_published(BOARD, all_published([HERE]), ())
 
 
 def read_rows() -> list[Row]:
-    tables = json.loads(render(BOARD, "json"))["tables"]
+    tables = json.loads(render([table for table in BOARD if not table.sources], "json"))["tables"]
     return [
         {**table, **panel, **group, **row}
         for table in tables
@@ -69,9 +70,11 @@ def read_rows() -> list[Row]:
 ROWS = read_rows()
 
 
-def measured(protocol: str, preset: str) -> Table:
+def measured(protocol: str, preset: str, sources: list[str] | None = None) -> Table:
     """For what the leaderboard's JSON lacks: records, and paired differences."""
-    (table,) = (table for table in BOARD if (table.protocol, table.preset) == (protocol, preset))
+    (table,) = (
+        table for table in BOARD if (table.protocol, table.preset, table.sources) == (protocol, preset, sources)
+    )
     return table
 
 
@@ -258,9 +261,9 @@ def in_domain() -> Lines:
         yield label(name), figure(**where), figure("Gain", "", **where), seeds(where), theirs
 
 
-def linear_cells(name: str, column: str) -> list[Cell]:
-    """A row's cell at each fraction, at `laptop`."""
-    panels = [panel for panel in measured(**LAPTOP).panels if panel.evaluator == "linear"]
+def linear_cells(name: str, column: str, where: Row = LAPTOP) -> list[Cell]:
+    """A row's cell at each fraction."""
+    panels = [panel for panel in measured(**where).panels if panel.evaluator == "linear"]
     return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
 
 
@@ -323,8 +326,53 @@ def control() -> Lines:
             yield pooling, label(method), *(with_gain(**where, label_fraction=fraction) for fraction in FRACTIONS)
 
 
+class Trial(NamedTuple):
+    """The first seed of a row at `dinov2`, averaged over the fractions."""
+
+    rate: float
+    source: float
+    target: float
+    name: str
+
+
+def trials(method: str) -> list[Trial]:
+    found = []
+    for name in {row.name for row in measured(**WITHOUT_SKETCH).rows if row.method == method}:
+        records = [r for cell in linear_cells(name, "sketch", WITHOUT_SKETCH) for r in cell.records if r.seed == 0]
+        rate = records[0].settings["optimizer"].get("encoder_rate", 1)  # a record leaves out the neutral value
+        found.append(
+            Trial(rate, fmean(r.source_val_accuracy for r in records), fmean(r.accuracy for r in records), name)
+        )
+    return sorted(found)
+
+
+def chosen(method: str) -> Trial:
+    return max(trials(method), key=lambda trial: trial.source)
+
+
+def rates_for_sketch() -> Lines:
+    yield "Method", "`encoder_rate`", "Sources' validation images", "Sketch"
+    for method in CONTROLLED:
+        for trial in trials(method):
+            rate = f"**{trial.rate:g}**" if trial == chosen(method) else f"{trial.rate:g}"
+            yield label(method), "" if method == "no-pretrain" else rate, number(trial.source), number(trial.target)
+
+
+def gains_on_sketch() -> Lines:
+    yield "Method", *PERCENTS, "Seeds"
+    table = measured(**WITHOUT_SKETCH)
+    for method in CONTROLLED:
+        name = chosen(method).name
+        cells = linear_cells(name, "sketch", WITHOUT_SKETCH)
+        yield label(method), *(cell.summary.text() for cell in cells), str(cells[0].summary.n)
+    for method in CONTROLLED[1:]:
+        found = (gap(table, (fraction, "linear"), chosen(method).name, "no-pretrain") for fraction in FRACTIONS)
+        yield f"{label(method)} over `no-pretrain`", *found, ""
+
+
 AT_LAPTOP = (headline, linear, knn, leads, table_4, diagnostics, tuned, ideas)
-TABLES = {table.__name__: table for table in (*AT_LAPTOP, cross, gaps, frozen, in_domain, ablations, rates, control)}
+AT_DINOV2 = (rates, control, rates_for_sketch, gains_on_sketch)
+TABLES = {table.__name__: table for table in (*AT_LAPTOP, *AT_DINOV2, cross, gaps, frozen, in_domain, ablations)}
 
 
 def pictured(fraction: float) -> dict[str, list[float]]:

@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(laptop tuned ideas frozen cross rates control in-domain ablations)
+STEPS=(laptop tuned ideas frozen cross rates control good-weights in-domain ablations)
 SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -78,6 +78,17 @@ control() {
     for pooling in "" "--set backbone.scored_pooling=mean"; do
         run --protocol pacs-cross --preset dinov2 --method dimae,mae,moco-v3,no-pretrain --evaluator linear $pooling
     done
+}
+
+# Each method tries its encoder_rate, a tenth of it and ten times it. The rate with the best accuracy on the sources'
+# validation images gets two more seeds. Naming the sources gives these rows a table of their own.
+good-weights() {
+    on_sketch="--protocol pacs-cross --preset dinov2 --evaluator linear --sources photo,art_painting,cartoon"
+    for rate in 0.0001 0.01; do run $on_sketch --method dimae,mae --set optimizer.encoder_rate=$rate; done
+    for rate in 0.01 1; do run $on_sketch --method moco-v3 --set optimizer.encoder_rate=$rate; done
+    run $on_sketch --method mae
+    run $on_sketch --method no-pretrain,dimae,moco-v3 --seeds 0,1,2
+    run $on_sketch --method mae --set optimizer.encoder_rate=0.0001 --seeds 1,2
 }
 
 in-domain() {

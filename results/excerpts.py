@@ -5,31 +5,42 @@
 A table stands between `<!-- table NAME -->` and `<!-- end -->`, so that no figure is copied by hand.
 """
 
-import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import picture
+from queries import (
+    FRACTIONS,
+    HERE,
+    LAPTOP,
+    RECORDS,
+    averages,
+    best_first,
+    figure,
+    gains,
+    gap,
+    label,
+    linear_cells,
+    mean_gains,
+    measured,
+    published,
+    seeds,
+    select,
+    with_gain,
+    with_interval,
+)
 from scipy.stats import spearmanr
 
-from udg_bench.report.board import AVERAGE, Cell, Table
-from udg_bench.report.compare import compare
-from udg_bench.report.formats import render
-from udg_bench.report.published import add_published, all_published
+from udg_bench.report.board import AVERAGE, Table
 from udg_bench.report.reference import FILE, reference_text
-from udg_bench.report.stats import Interval, Summary, number
-from udg_bench.report.tabulate import Tabulator
-from udg_bench.store.results import Results
+from udg_bench.report.stats import Summary, number
 
-HERE = Path(__file__).resolve().parent
 PAGES = (HERE.parent / "README.md", HERE.parent / "docs" / "findings.md")
 PICTURE = HERE.parent / "docs" / "figures" / "pacs-cross.png"
-LAPTOP = {"protocol": "pacs-cross", "preset": "laptop"}
-FRACTIONS = (0.01, 0.05, 0.1, 1.0)
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
 SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
@@ -43,73 +54,7 @@ TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2"
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
 AS_PRINTED = TABLE_4 | {"moco-v3": "MoCo V3"}
 AS_PRINTED |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
-ABSENT = "not run"
-Row = dict[str, Any]
 Lines = Iterator[Sequence[str]]
-
-
-PROBLEMS: dict[Path, str] = {}
-RECORDS = list(Results(HERE / "runs").read(PROBLEMS))
-if PROBLEMS:
-    sys.exit("\n".join(PROBLEMS.values()))
-BOARD = Tabulator(RECORDS).tables()
-add_published(BOARD, all_published([HERE]), ())
-
-
-def read_rows() -> list[Row]:
-    tables = json.loads(render([table for table in BOARD if not table.sources], "json"))["tables"]
-    return [
-        {**table, **panel, **group, **row}
-        for table in tables
-        for panel in table["panels"]
-        for group in panel["groups"]
-        for row in group["rows"]
-    ]
-
-
-ROWS = read_rows()
-
-
-def measured(protocol: str, preset: str, sources: list[str] | None = None) -> Table:
-    """For what the leaderboard's JSON lacks: records, and paired differences."""
-    (table,) = (
-        table for table in BOARD if (table.protocol, table.preset, table.sources) == (protocol, preset, sources)
-    )
-    return table
-
-
-def select(origin: str = "measured", **wanted: Any) -> list[Row]:
-    return [row for row in ROWS if row["origin"] == origin and row.items() >= wanted.items()]
-
-
-def figure(column: str = "Avg.", absent: str = ABSENT, **wanted: Any) -> str:
-    rows = [row for row in select(**wanted) if column in row["cells"]]
-    if len(rows) > 1:
-        sys.exit(f"{len(rows)} rows of the leaderboard fit {wanted}. Remove the outdated records.")
-    if not rows:
-        return absent
-    cell = rows[0]["cells"][column]
-    spread = cell["std"] or None  # with all labels, every seed of frozen weights is the same measurement
-    return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text(signed=column == "Gain"))
-
-
-def with_gain(**wanted: Any) -> str:
-    score, gain = figure(**wanted), figure("Gain", "", **wanted)
-    return f"{score} ({gain})" if gain else score
-
-
-def published(column: str = "Avg.", **wanted: Any) -> str:
-    return figure(column, "", origin="published", **wanted)
-
-
-def seeds(*places: Row) -> str:
-    rows = (row for wanted in places for row in select(**wanted, complete=True))
-    counts = {cell["n"] for row in rows for cell in row["cells"].values()}
-    return " or ".join(map(str, sorted(counts))) or "0"
-
-
-def label(method: str) -> str:
-    return f"`{method}`" + " †" * any("†" in row["marks"] for row in select(method=method))
 
 
 def by_fraction(method: str, preset: str) -> list[str]:
@@ -119,49 +64,9 @@ def by_fraction(method: str, preset: str) -> list[str]:
     return [*(figure(**place) for place in places), seeds(*places)]
 
 
-def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
-    """As `udg-bench compare A B` gives it, with the uncorrected interval if that covers the noise of seeds."""
-    (comparison,) = (c for c in compare([table], a, b) if (c.label_fraction, c.evaluator) == panel)
-    found = next((d for d in comparison.differences if d.column == table.main), None)
-    if found is None:  # a seed lacks some target
-        return ABSENT
-    return with_interval(found.difference, found.interval if len(found.seeds) > 1 else None)
-
-
-def with_interval(difference: float, interval: Interval | None) -> str:
-    """Bold where the interval leaves out zero."""
-    text = number(difference, signed=True)
-    if interval is None:
-        return text
-    low, high = interval
-    return f"{text if low <= 0 <= high else f'**{text}**'} ± {(high - low) / 2:.1f}"
-
-
 def frozen_by_fraction(backbone: str, evaluator: str, name: str = "no-pretrain") -> list[str]:
     where = {"protocol": "pacs-cross", "preset": "paper", "backbone": backbone, "evaluator": evaluator}
     return [figure(**where, name=name, label_fraction=fraction) for fraction in FRACTIONS]
-
-
-def averages(fraction: float, evaluator: str) -> dict[str, Row]:
-    """The Avg. cell of each whole row at `laptop`."""
-    rows = select(**LAPTOP, label_fraction=fraction, evaluator=evaluator, complete=True)
-    return {row["name"]: row["cells"]["Avg."] for row in rows}
-
-
-def gains(fraction: float) -> dict[str, list[float]]:
-    """Each method's linear score minus `no-pretrain`'s, seed by seed, since some seeds draw easier labels."""
-    scores = {method: cell["by_seed"] for method, cell in averages(fraction, "linear").items()}
-    return {method: [own[seed] - scores["no-pretrain"][seed] for seed in own] for method, own in scores.items()}
-
-
-def mean_gains() -> dict[str, float]:
-    panels = [gains(fraction) for fraction in FRACTIONS]
-    return {method: fmean(fmean(panel[method]) for panel in panels) for method in panels[0]}
-
-
-def best_first() -> list[str]:
-    means = mean_gains()
-    return sorted(means, key=lambda method: -means[method])
 
 
 def by_probe(method: str, evaluator: str) -> list[str]:
@@ -259,12 +164,6 @@ def in_domain() -> Lines:
         where = {"protocol": "pacs-in-domain", "preset": "cpu", "name": name}
         theirs = published(protocol="pacs-in-domain", name=AS_PRINTED.get(name))
         yield label(name), figure(**where), figure("Gain", "", **where), seeds(where), theirs
-
-
-def linear_cells(name: str, column: str, where: Row = LAPTOP) -> list[Cell]:
-    """A row's cell at each fraction."""
-    panels = [panel for panel in measured(**where).panels if panel.evaluator == "linear"]
-    return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
 
 
 def diagnostics() -> Lines:

@@ -1,0 +1,130 @@
+"""The leaderboard of the records in results/runs, and how `excerpts.py` looks figures up in it."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from udg_bench.report.board import Cell, Table
+from udg_bench.report.compare import compare
+from udg_bench.report.formats import render
+from udg_bench.report.published import add_published, all_published
+from udg_bench.report.stats import Interval, Summary, number
+from udg_bench.report.tabulate import Tabulator
+from udg_bench.store.results import Results
+
+HERE = Path(__file__).resolve().parent
+LAPTOP = {"protocol": "pacs-cross", "preset": "laptop"}
+FRACTIONS = (0.01, 0.05, 0.1, 1.0)
+ABSENT = "not run"
+Row = dict[str, Any]
+
+PROBLEMS: dict[Path, str] = {}
+RECORDS = list(Results(HERE / "runs").read(PROBLEMS))
+if PROBLEMS:
+    sys.exit("\n".join(PROBLEMS.values()))
+BOARD = Tabulator(RECORDS).tables()
+add_published(BOARD, all_published([HERE]), ())
+
+
+def read_rows() -> list[Row]:
+    tables = json.loads(render([table for table in BOARD if not table.sources], "json"))["tables"]
+    return [
+        {**table, **panel, **group, **row}
+        for table in tables
+        for panel in table["panels"]
+        for group in panel["groups"]
+        for row in group["rows"]
+    ]
+
+
+ROWS = read_rows()
+
+
+def measured(protocol: str, preset: str, sources: list[str] | None = None) -> Table:
+    """For what the leaderboard's JSON lacks: records, and paired differences."""
+    (table,) = (
+        table for table in BOARD if (table.protocol, table.preset, table.sources) == (protocol, preset, sources)
+    )
+    return table
+
+
+def select(origin: str = "measured", **wanted: Any) -> list[Row]:
+    return [row for row in ROWS if row["origin"] == origin and row.items() >= wanted.items()]
+
+
+def figure(column: str = "Avg.", absent: str = ABSENT, **wanted: Any) -> str:
+    rows = [row for row in select(**wanted) if column in row["cells"]]
+    if len(rows) > 1:
+        sys.exit(f"{len(rows)} rows of the leaderboard fit {wanted}. Remove the outdated records.")
+    if not rows:
+        return absent
+    cell = rows[0]["cells"][column]
+    spread = cell["std"] or None  # with all labels, every seed of frozen weights is the same measurement
+    return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text(signed=column == "Gain"))
+
+
+def with_gain(**wanted: Any) -> str:
+    score, gain = figure(**wanted), figure("Gain", "", **wanted)
+    return f"{score} ({gain})" if gain else score
+
+
+def published(column: str = "Avg.", **wanted: Any) -> str:
+    return figure(column, "", origin="published", **wanted)
+
+
+def seeds(*places: Row) -> str:
+    rows = (row for wanted in places for row in select(**wanted, complete=True))
+    counts = {cell["n"] for row in rows for cell in row["cells"].values()}
+    return " or ".join(map(str, sorted(counts))) or "0"
+
+
+def label(method: str) -> str:
+    return f"`{method}`" + " †" * any("†" in row["marks"] for row in select(method=method))
+
+
+def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
+    """As `udg-bench compare A B` gives it, with the uncorrected interval if that covers the noise of seeds."""
+    (comparison,) = (c for c in compare([table], a, b) if (c.label_fraction, c.evaluator) == panel)
+    found = next((d for d in comparison.differences if d.column == table.main), None)
+    if found is None:  # a seed lacks some target
+        return ABSENT
+    return with_interval(found.difference, found.interval if len(found.seeds) > 1 else None)
+
+
+def with_interval(difference: float, interval: Interval | None) -> str:
+    """Bold where the interval leaves out zero."""
+    text = number(difference, signed=True)
+    if interval is None:
+        return text
+    low, high = interval
+    return f"{text if low <= 0 <= high else f'**{text}**'} ± {(high - low) / 2:.1f}"
+
+
+def linear_cells(name: str, column: str, where: Row = LAPTOP) -> list[Cell]:
+    """A row's cell at each fraction."""
+    panels = [panel for panel in measured(**where).panels if panel.evaluator == "linear"]
+    return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
+
+
+def averages(fraction: float, evaluator: str) -> dict[str, Row]:
+    """The Avg. cell of each whole row at `laptop`."""
+    rows = select(**LAPTOP, label_fraction=fraction, evaluator=evaluator, complete=True)
+    return {row["name"]: row["cells"]["Avg."] for row in rows}
+
+
+def gains(fraction: float) -> dict[str, list[float]]:
+    """Each method's linear score minus `no-pretrain`'s, seed by seed, since some seeds draw easier labels."""
+    scores = {method: cell["by_seed"] for method, cell in averages(fraction, "linear").items()}
+    return {method: [own[seed] - scores["no-pretrain"][seed] for seed in own] for method, own in scores.items()}
+
+
+def mean_gains() -> dict[str, float]:
+    panels = [gains(fraction) for fraction in FRACTIONS]
+    return {method: fmean(fmean(panel[method]) for panel in panels) for method in panels[0]}
+
+
+def best_first() -> list[str]:
+    means = mean_gains()
+    return sorted(means, key=lambda method: -means[method])

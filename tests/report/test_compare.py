@@ -75,12 +75,22 @@ def test_bold_is_what_cannot_be_told_from_the_best_after_correction(cli, board):
     save(row("once", [5]))
     (table,) = board()
     tied = {name: own["cells"]["Avg."]["tied_with_best"] for name, own in groups([table])[0].items()}
-    assert tied == {"best": True, "near": True, "far": False, "once": True} and table["comparisons"] == 4 * 6
+    assert tied == {"best": True, "near": True, "far": False, "once": None} and table["comparisons"] == 4 * 6
     assert stats.ttest_1samp([1, 2, 3, 1, 4], 0).pvalue < 0.04  # alone, the gap to `near` would count
-    assert "cannot tell best from near and once" in table["panels"][0]["headline"]
+    assert "cannot tell best from near." in table["panels"][0]["headline"]
     assert "The lead is beyond noise" in cli("leaderboard", "--rows=best,far").stdout
     text = cli("leaderboard", "--rows=best,once", "--format=md").stdout
     assert "**" not in text and "One seed cannot speak for seed noise" in text
+
+
+@pytest.mark.parametrize(("score", "seeds"), [(5, [0]), (79, [0]), (5, [2, 7]), (79, [7, 8])])
+def test_a_row_that_cannot_be_tested_is_neither_bold_nor_called_worse(cli, score, seeds):
+    save(row("best", [80, 82, 81]), row("far", [20, 23, 21]))
+    save([record for record in row("few", [score] * 9) if record["seed"] in seeds])
+    text = cli("leaderboard", "--format=md").stdout
+    assert {line.split()[1] for line in text.splitlines() if line.startswith("|") and "**" in line} == {"best"}
+    assert "too few seeds to test the lead over few." in text and "is not tested: it is never bold" in text
+    assert "is not tested" not in cli("leaderboard", "--rows=best,far", "--format=md").stdout
 
 
 @pytest.mark.parametrize(("rows", "seeds"), [(2, 3), (2, 5), (6, 3), (19, 3), (7, 5)])
@@ -106,9 +116,21 @@ def test_three_seeds_rank_a_large_table(cli, board):
     def tied():
         return {name for name, own in groups(board())[0].items() if own["cells"]["Avg."]["tied_with_best"]}
 
-    assert tied() == {"best", "near", "once", "two"}  # far3 is 13 behind at every seed
+    assert tied() == {"best", "near", "two"}  # far3 is 13 behind at every seed
     save(row("unsteady", [44, 51, 58]))  # the others' steadiness is no evidence about this one
     assert "unsteady" in tied()
+
+
+def test_an_interval_ends_where_two_accuracies_can_differ_no_more(cli):
+    save(row("a", [90, 30]), row("b", [20, 25]))
+    assert stats.ttest_1samp([70, 5], 0).confidence_interval().low < -300
+    assert "2 seeds allow any difference from -100.0 to +100.0 points" in " ".join(
+        cli("compare", "a", "b").stdout.split()
+    )
+    (found,) = json.loads(cli("compare", "a", "b", "--json").stdout)
+    assert {tuple(gap[key]) for gap in found["differences"] for key in ("interval", "corrected_interval")} == {
+        (-100, 100)
+    }
 
 
 def test_two_frozen_encoders_are_compared(cli):

@@ -26,7 +26,7 @@ class Cell:
     weights: dict[str, float] = field(default_factory=dict)  # of the targets, if it is a mean of their accuracies
     printed: str = ""  # a published number, which has no seeds
     place: int = 0  # 1 or 2 for the highest and the second highest of its group
-    tied: bool | None = None  # whether it cannot be told from the highest; none if nothing could be tested
+    tied: bool | None = None  # whether it cannot be told from the highest; none if it was not tested
     control: "Cell | None" = None  # to be subtracted from `records`, in a gain
 
     @cached_property

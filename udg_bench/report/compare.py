@@ -104,6 +104,11 @@ def _gaps(first: Member, second: Member) -> Iterator[tuple[str, Estimate]]:
             yield column, gap
 
 
+def _possible(interval: Interval | None) -> Interval | None:
+    """With few seeds, Student's interval can reach further than two accuracies can differ."""
+    return interval and (max(interval[0], -100.0), min(interval[1], 100.0))
+
+
 def _comparison(
     first: Member, second: Member, gaps: dict[str, Estimate], names: tuple[str, str], counts: tuple[int, int]
 ) -> Comparison:
@@ -119,9 +124,9 @@ def _comparison(
                 fmean(other[seed] for seed in seeds),
                 seeds,
                 gap.seeds.mean,
-                gap.interval(),
+                _possible(gap.interval()),
                 verdict(gap, alpha, *names),
-                gap.interval(alpha),
+                _possible(gap.interval(alpha)),
                 " and ".join(["seeds"] * (len(seeds) > 1 or not gap.images) + ["images"] * bool(gap.images)),
                 gap.seeds_to_settle(alpha) if gap.is_testable and not gap.sign(alpha) else None,
             )
@@ -145,7 +150,7 @@ def _comparison(
 
 
 def _conclusion(gap: Estimate, alpha: float, a: str, b: str) -> str:
-    opening, interval = f"The data cannot tell {a} and {b} apart", gap.interval(alpha)
+    opening, interval = f"The data cannot tell {a} and {b} apart", _possible(gap.interval(alpha))
     if gap.seeds.n == 1:
         return f"{opening}: there is only one seed, which cannot speak for seed noise. Run more with --seeds."
     if interval is None:

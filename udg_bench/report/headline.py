@@ -57,6 +57,7 @@ def _lead(entries: Sequence[Entry]) -> list[str]:
     first, then = number(best.value), number(next_best.value)
     ahead = f"level with {second}" if first == then else f"ahead of {second} with {then}%"
     tied = [other for other, _, cell in entries[1:] if cell.tied]
+    untested = [other for other, _, cell in entries[1:] if cell.tied is None]
     if best.tied is None and min(len(best.by_seed), len(next_best.by_seed)) == 1:
         noise = "One seed cannot speak for seed noise, so the lead may not be real."
     elif best.tied is None:
@@ -64,6 +65,10 @@ def _lead(entries: Sequence[Entry]) -> list[str]:
     elif tied:
         seeds = plural(len(best.by_seed), "seed")
         noise = f"The lead is within noise: {seeds} cannot tell {name} from {enumerated(tied)}."
+    elif untested:
+        noise = (
+            f"There are too few seeds to test the lead over {enumerated(untested)}. Over the rest it is beyond noise."
+        )
     else:
         noise = "The lead is beyond noise."
     return [f"{full} leads with {first}%, {ahead}.", noise]

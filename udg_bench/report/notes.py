@@ -93,7 +93,10 @@ def _bold(table: Table) -> Iterator[str]:
         )
     elif table.comparisons:
         yield f"The highest mean of each {field} is underlined. No gap could be tested, so nothing is bold."
-    if any(len(row.seeds) == 1 for row in rows):
+    seeds = {frozenset(row.seeds) for row in rows}
+    if tested and any(len(own & other) < 2 for own in seeds for other in seeds):
+        yield "A row that shares fewer than two seeds with the best is not tested: it is never bold, however close."
+    if any(len(own) == 1 for own in seeds):
         yield "One seed cannot speak for seed noise: a row that has only one is never told apart from another."
 
 

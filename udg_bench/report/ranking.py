@@ -44,7 +44,7 @@ def _mark_places(cells: Sequence[Cell]) -> None:
 
 
 def mark_ties(cells: Sequence[Cell], alpha: float) -> None:
-    """Where no cell can be tested against the best, as with one seed, none is marked."""
+    """A cell needs two seeds in common with the best. The best is marked only if another cell can be tested."""
     best = max(cells, key=lambda cell: cell.value, default=Cell())
 
     @cache
@@ -59,8 +59,10 @@ def mark_ties(cells: Sequence[Cell], alpha: float) -> None:
 
     gaps = [None if cell is best else behind(cell) for cell in cells]
     if any(gap and gap.is_testable for gap in gaps):
+        best.tied = True
         for cell, gap in zip(cells, gaps, strict=True):
-            cell.tied = not gap or gap.sign(alpha) < 1
+            if gap and gap.seeds.n > 1:
+                cell.tied = gap.sign(alpha) < 1
 
 
 def _rank_rows(table: Table, group: Group) -> None:

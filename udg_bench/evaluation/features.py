@@ -8,6 +8,7 @@ from udg_bench.data.images.pixels import ImageRows, Pixels
 from udg_bench.engine.device import repeatable
 from udg_bench.errors import DivergedError
 from udg_bench.nn.encoder import Encoder
+from udg_bench.nn.last_block import class_token_only
 from udg_bench.progress import Advance
 
 Features = NDArray[np.float32]
@@ -22,7 +23,7 @@ def extract(encoder: Encoder, images: Pixels | ImageRows, advance: Advance = lam
         chunk = torch.from_numpy(np.array(images[start : start + batch]))
         if not encoder.is_vit:
             chunk = chunk.contiguous(memory_format=torch.channels_last)  # convolutions are faster in it
-        with repeatable(encoder.mean.device):
+        with repeatable(encoder.mean.device), class_token_only(encoder):
             features[start : start + batch] = encoder.embed(chunk).cpu().numpy()
         advance(start + len(chunk), "")
     if not np.isfinite(features).all():

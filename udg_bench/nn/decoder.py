@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from udg_bench.errors import UserError
 from udg_bench.nn.encoder import Encoder
+from udg_bench.nn.last_block import outputs_at
 from udg_bench.nn.positions import resample, sincos
 
 
@@ -27,19 +28,6 @@ def transformer(width: int, depth: int, heads: int, mlp_ratio: float = 4.0, norm
     """A ViT's blocks, with torch's initial weights."""
     norm: Any = partial(nn.LayerNorm, eps=norm_eps)
     return nn.Sequential(*(Block(width, heads, mlp_ratio, qkv_bias=True, norm_layer=norm) for _ in range(depth)))
-
-
-def _last_outputs(block: Any, tokens: Tensor, count: int) -> Tensor:
-    """`block(tokens)[:, -count:]`. The other tokens supply only keys and values."""
-    attention, width = block.attn, tokens.shape[2]
-    weights, biases = attention.qkv.weight.tensor_split([width]), attention.qkv.bias.tensor_split([width])
-    normed = block.norm1(tokens)
-    queries = F.linear(normed[:, -count:].contiguous(), weights[0], biases[0])
-    keys, values = F.linear(normed, weights[1], biases[1]).chunk(2, dim=2)
-    q, k, v = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in (queries, keys, values))
-    tokens = tokens[:, -count:] + attention.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-    outputs: Tensor = tokens + block.mlp(block.norm2(tokens))
-    return outputs
 
 
 class Decoder(nn.Module):
@@ -73,7 +61,7 @@ class Decoder(nn.Module):
         *blocks, last = self.blocks
         for block in blocks:
             tokens = block(tokens)
-        features: Tensor = self.norm(_last_outputs(last, tokens, masked.shape[1]))
+        features: Tensor = self.norm(outputs_at(last, tokens, slice(-masked.shape[1], None)))
         return features
 
     def forward(self, tokens: Tensor, visible: Tensor, masked: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from udg_bench.errors import UserError
 from udg_bench.evaluation.base import Classes, Evaluator, Validation
 from udg_bench.evaluation.features import extract
 from udg_bench.nn.encoder import Encoder
+from udg_bench.nn.last_block import class_token_only
 from udg_bench.settings import Beta, Optimizer, Schedule
 
 
@@ -130,7 +131,7 @@ class Finetune(Evaluator):
         pixels = self.view()(pixels, model.encoder.image_size, Draws(self.seed, step, len(rows)))
         if device.precision != "float32" and not model.encoder.is_vit:
             pixels = pixels.contiguous(memory_format=torch.channels_last)  # half-precision convolutions need it
-        with device.autocast():
+        with device.autocast(), class_token_only(model.encoder):
             logits = model.head(model.encoder(pixels))
         return {LOSS: F.cross_entropy(logits.float(), send(torch.from_numpy(labels[rows]), device.where))}
 

@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.preprocessing import normalize
 
 from udg_bench.config import Count, Positive
 from udg_bench.evaluation.base import Classes, Evaluator
@@ -25,6 +24,7 @@ def nearest(queries: Features, known: Features, k: int, metric: Metric) -> Itera
 
     Of equally near images the earlier one comes first.
     """
+    from sklearn.preprocessing import normalize  # slow to import
 
     def unit(features: Features) -> Matrix:
         centre = features.mean(axis=1, keepdims=True, dtype=np.float64) if metric == "correlation" else 0.0

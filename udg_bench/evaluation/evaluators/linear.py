@@ -2,12 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from udg_bench.config import Positive
 from udg_bench.errors import DivergedError
@@ -15,12 +12,21 @@ from udg_bench.evaluation.base import Classes, Evaluator
 from udg_bench.evaluation.evaluators._softmax_regression import solve
 from udg_bench.evaluation.features import Features
 
+if TYPE_CHECKING:
+    from sklearn.pipeline import Pipeline
+
 _MAX_ITERATIONS, _TOLERANCE = 500, 1e-7
 _MANY_CLASSES = 32
 
 
-def fit_logistic(features: Features, labels: Classes, c: float) -> Pipeline:
+def fit_logistic(features: Features, labels: Classes, c: float) -> "Pipeline":
     """Multinomial logistic regression on standardised features, solved to convergence."""
+    # scikit-learn takes seconds to import, and a run that is all cached does not need it.
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     classes, numbers = np.unique(labels, return_inverse=True)
     # With two classes scikit-learn fits one weight vector, whose penalty is twice that of the multinomial's two.
     c = 2 * c if len(classes) == 2 else c

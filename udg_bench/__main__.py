@@ -1,10 +1,14 @@
 """The `udg-bench` program."""
 
+import gc
 import os
 import signal
 import sys
 import traceback
 from types import FrameType
+
+# Importing torch and planning make a million objects that stay, and Python would scan them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
@@ -18,6 +22,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         from udg_bench import cli
 

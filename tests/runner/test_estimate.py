@@ -9,7 +9,10 @@ from helpers import CPU, Told
 from udg_bench.engine.device import Device
 from udg_bench.progress import RESUMED, Stretch
 from udg_bench.runner.method import trial
+from udg_bench.runner.plan import make_plan, open_workspace
+from udg_bench.runner.planning.pending import find_pending
 from udg_bench.runner.preflight import estimate, forecast
+from udg_bench.runner.spec import RunSpec
 
 
 @pytest.fixture
@@ -60,3 +63,11 @@ def test_the_whole_runs_time_is_corrected_once_when_it_is_far_off(clock, pace, s
             advance(step, "")
     assert [line.partition("has ")[2].rstrip(".") for line in told.lines] == said
     assert progress.seconds_left() == pytest.approx(2000 * pace)
+
+
+@pytest.mark.parametrize(("backbone", "is_short"), [("vit_w32_d2_h2_p8", True), ("resnet50", False)])
+def test_the_same_few_pixels_through_a_large_network_are_worth_an_estimate(backbone, is_short):
+    options = {"backbone": backbone, "init": "scratch", "overrides": {"backbone.image_size": 32}, "dry_run": True}
+    spec = RunSpec.of(methods="no-pretrain", protocol="pacs-cross", preset="smoke", fractions="1", **options)
+    plan = make_plan(spec, open_workspace(spec, Told()))
+    assert estimate.is_short(find_pending(plan.graph, plan.workspace)) == is_short

@@ -35,7 +35,7 @@ def test_no_control_is_added_where_it_would_say_nothing(run, methods, cells):
     assert f"score     {cells} cells" in run(f"--method={methods}", "--dry-run").stdout
 
 
-def test_the_frozen_part_of_a_table_is_shown_before_any_fine_tuning(tiny):
+def test_the_frozen_part_of_a_table_is_shown_first_and_the_longest_fine_tuning_comes_next(tiny):
     events = []
 
     class Listener(Progress):
@@ -48,8 +48,8 @@ def test_the_frozen_part_of_a_table_is_shown_before_any_fine_tuning(tiny):
 
     options = {"preset": "smoke", "data": tiny, "targets": "art,ink", "fractions": "5,50,100", "device": "cpu"}
     run_spec(RunSpec.of(methods="mae", protocol="folder-cross", **options), Listener())
-    frozen, half = ([(fraction, "art"), (fraction, "ink")] for fraction in (0.05, 0.5))
-    assert events == [frozen, "50%", "50%", half, "100%", "100%"]
+    frozen, whole = ([(fraction, "art"), (fraction, "ink")] for fraction in (0.05, 1.0))
+    assert events == [frozen, "100%", "100%", whole, "50%", "50%"]
 
 
 def test_from_scratch_the_encoder_is_not_held_back_unless_the_user_says_so():

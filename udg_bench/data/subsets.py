@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from udg_bench.data.dataset import Sample, Shard
 from udg_bench.hashing import digest
@@ -58,14 +58,20 @@ class Subset:
     def _first(self, how_many: Callable[[int], int], seed: int | str) -> "Subset":
         parts = []
         for shard, rows in self.parts:
-            by_class = defaultdict(list)
-            for row in rows:
-                sample = shard.samples[row]
-                by_class[sample.label].append((hashlib.sha256(f"{seed}:{sample.sha256}".encode()).digest(), row))
-            drawn = (row for group in by_class.values() for _, row in sorted(group)[: how_many(len(group))])
+            drawn = (row for order in _drawing_orders(shard, rows, seed) for row in order[: how_many(len(order))])
             parts.append((shard, tuple(sorted(drawn))))
         return Subset(tuple(parts))
 
     def development_slice(self) -> "Subset":
         """The part that is held out for tuning. It is the same for every seed."""
         return self.draw(DEVELOPMENT_SHARE, "development")
+
+
+@lru_cache(maxsize=256)  # every fraction and target draws from the same orders
+def _drawing_orders(shard: Shard, rows: tuple[int, ...] | range, seed: int | str) -> list[list[int]]:
+    """The rows of each class, in an order that only the seed and the images' content decide."""
+    by_class = defaultdict(list)
+    for row in rows:
+        sample = shard.samples[row]
+        by_class[sample.label].append((hashlib.sha256(f"{seed}:{sample.sha256}".encode()).digest(), row))
+    return [[row for _, row in sorted(group)] for group in by_class.values()]

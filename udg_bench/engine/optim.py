@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 import torch
-from lightly.utils.lars import LARS
 from torch import nn
 
 from udg_bench.settings import Optimizer
@@ -46,6 +45,8 @@ class ScheduledOptimizer:
         elif settings.name == "sgd":
             self.optimizer = torch.optim.SGD(groups, self._peak, settings.momentum)
         else:  # a group without weight decay is also left out of LARS's layer-wise scaling
+            from lightly.utils.lars import LARS  # slow to import
+
             self.optimizer = LARS(groups, self._peak, settings.momentum)
 
     def lr(self, step: int) -> float:

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from scipy.stats.qmc import LatinHypercube
-
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest
 from udg_bench.recipes import Dimension
@@ -148,6 +146,8 @@ def _resolved(key: str, dimension: Dimension, default: Any) -> Interval | Values
 
 @cache
 def _positions(key: str, block: int) -> Sequence[float]:
+    from scipy.stats.qmc import LatinHypercube  # slow to import
+
     sampler = LatinHypercube(1, seed=int(digest([key, block])[:8], 16))
     first = [math.nan] if block == 0 else []
     return first + [float(point) for (point,) in sampler.random(_BLOCK - len(first))]

@@ -73,6 +73,10 @@ class Initialization(Portable):
         stored: StoredDecoder | None = self._first.stored_decoder
         return stored
 
+    @cached_property
+    def n_weights(self) -> int:
+        return sum(parameter.numel() for parameter in self._first.parameters())
+
     @property
     def has_fused_batch_norm(self) -> bool:
         """Whether it has timm's BatchNorm with an activation inside."""

@@ -1,5 +1,6 @@
 """The jobs of a run: each pretraining, the classifiers on its encoder, and the cells that each classifier fills."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,9 +35,9 @@ class Scoring:
 
     @property
     def part(self) -> float:
-        """Its place among the parts of a table: the frozen encoders come first, then each amount that is fine-tuned."""
+        """Which part of a table it fills: the amount of labels that it fine-tunes on. Frozen encoders are one part."""
         planned = self.cells[0].planned
-        return (planned.label_fraction or planned.shots or 1) if self.first.trains else 0
+        return (planned.label_fraction or planned.shots or 1) if self.first.trains else math.inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,9 @@ class Job:
         if self.pretrain.row.pretrains:
             return [self, *self.scorings]
         return list(self.scorings)
+
+    def finetuning_steps(self) -> int:
+        return sum(scoring.first.steps for scoring in self.scorings)
 
 
 # What has a lock, may fail, and is listed by `status`: a job's pretraining, or one of its classifiers.
@@ -100,9 +104,12 @@ class Graph:
         return [Graph.of(jobs) for jobs in groups.values()]
 
     def parts(self) -> list[list[Job]]:
-        """The jobs cut along the parts of the table, so that one part is ready long before the last."""
+        """The jobs cut along the parts of the table, so that one part is ready long before the last.
+
+        The frozen encoders come first. Then the longest work comes first, so that no core waits long at the end.
+        """
         parts = []
-        for part in sorted({scoring.part for job in self.jobs for scoring in job.scorings}):
+        for part in sorted({scoring.part for job in self.jobs for scoring in job.scorings}, reverse=True):
             cut = [replace(job, scorings=tuple(one for one in job.scorings if one.part == part)) for job in self.jobs]
-            parts.append([job for job in cut if job.scorings])
+            parts.append(sorted((job for job in cut if job.scorings), key=Job.finetuning_steps, reverse=True))
         return parts

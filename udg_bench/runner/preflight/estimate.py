@@ -17,6 +17,7 @@ from udg_bench.progress import Stretch
 from udg_bench.runner.method.build import pretrain, uses_shared_loop
 from udg_bench.runner.method.equivalence import noise
 from udg_bench.runner.method.fitting import Saving, TooLargeError
+from udg_bench.runner.method.initialization import Initialization
 from udg_bench.runner.method.trial import ENDLESS, FEW_PIXELS, Stopwatch, on_noise
 from udg_bench.runner.planning.pending import Pending
 from udg_bench.runner.steps.checkpointer import steps_kept
@@ -29,7 +30,8 @@ _SMALLEST_BATCH = 2
 _EMBED_BATCH = 128
 _DECODE_SECONDS = 0.001  # for one image of PACS's size
 _PROBE_SECONDS = 1e-6  # for each number in the labelled features
-_FEW_PIXELS_IN_ALL = 50_000_000  # through a network, in a whole run
+_LITTLE_WORK = 4e13  # pixels times weights, in a whole run: some seconds on one core
+_FEW_WEIGHTS = 2_000_000  # a smaller network is hardly quicker, since other work takes over
 
 
 @dataclass(frozen=True)
@@ -42,23 +44,36 @@ class TimeEstimate:
         return self.other + sum(training.steps * training.step_seconds for training in self.trainings)
 
 
-def _loads(pending: Pending) -> list[tuple[int, int]]:
-    """Each job's steps, and the pixels of one."""
-    loads = [(job.steps, job.batch_size, job.init) for job in pending.pretrainings]
-    loads += [
-        (job.steps, getattr(job.evaluator.config, "batch", 1), job.pretrain.init) for job in pending.fits.values()
-    ]
-    loads += [(pending.feature_images, 1, job.pretrain.init) for job in pending.evaluations[:1]]
-    return [(steps, batch * init.spec.image_size**2) for steps, batch, init in loads if steps]
+@dataclass(frozen=True)
+class _Load:
+    """Some steps through a network."""
+
+    steps: int
+    batch: int
+    init: Initialization
+
+    @property
+    def step_pixels(self) -> int:
+        return self.batch * self.init.spec.image_size**2
+
+
+def _loads(pending: Pending) -> list[_Load]:
+    loads = [_Load(job.steps, job.batch_size, job.init) for job in pending.pretrainings]
+    for fit in pending.fits.values():
+        loads.append(_Load(fit.steps, getattr(fit.evaluator.config, "batch", 1), fit.pretrain.init))
+    if pending.evaluations:
+        loads.append(_Load(pending.feature_images, 1, pending.evaluations[0].pretrain.init))
+    return [load for load in loads if load.steps]
 
 
 def has_small_steps(pending: Pending) -> bool:
-    return all(pixels < FEW_PIXELS for _, pixels in _loads(pending))
+    return all(load.step_pixels < FEW_PIXELS for load in _loads(pending))
 
 
 def is_short(pending: Pending) -> bool:
     """Whether timing it would take a good part of the time that it takes to do it."""
-    return sum(steps * pixels for steps, pixels in _loads(pending)) < _FEW_PIXELS_IN_ALL and has_small_steps(pending)
+    work = sum(load.steps * load.step_pixels * max(load.init.n_weights, _FEW_WEIGHTS) for load in _loads(pending))
+    return work < _LITTLE_WORK and has_small_steps(pending)
 
 
 def estimate(pending: Pending, workspace: Workspace) -> TimeEstimate:
@@ -87,7 +102,7 @@ def scoring(pending: Pending, workspace: Workspace) -> TimeEstimate:
     if not pending.evaluations:
         return TimeEstimate(0.0)
     init, tuned = pending.evaluations[0].pretrain.init, [job for job in pending.fits.values() if job.trains]
-    probed = sum(len(job.split.labelled) for job in pending.fits.values() if not job.trains)
+    probed = sum(len(job.split.labelled) * (1 + len(job.redrawn)) for job in pending.fits.values() if not job.trains)
     seconds = _PROBE_SECONDS * probed * init.width
     if not init.has_weights:
         return TimeEstimate(seconds)

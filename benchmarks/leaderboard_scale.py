@@ -19,7 +19,7 @@ from udg_bench.data.datasets import DATASETS
 from udg_bench.hashing import digest
 
 REPEATS = 5
-SAMPLE = next((Path(__file__).parents[1] / "results/runs/pacs-cross/dimae").glob("*.json"))
+SAMPLE = min((Path(__file__).parents[1] / "results/runs/pacs-cross/dimae").glob("*.json"))
 
 
 def fill(folder):
@@ -32,6 +32,7 @@ def fill(folder):
         record |= {"sources": [d for d in domains if d != target], "encoder_id": digest([name, target, seed])}
         record |= {"correct": correct, "accuracy": 100 * correct / sample["total"], "evaluator": "linear"}
         record |= {"hits": base64.urlsafe_b64encode(hits).decode(), "test_sha256": digest(target)}
+        record |= {"per_class": {"all": [correct, sample["total"]]}, "draws": [], "later_hits": []}
         record["id"] = digest([name, target, fraction, seed])
         path = folder / "runs" / name / f"{record['id'][:16]}.json"
         path.parent.mkdir(parents=True, exist_ok=True)

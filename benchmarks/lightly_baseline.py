@@ -7,7 +7,6 @@ import copy
 import itertools
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import timm
@@ -16,13 +15,14 @@ from lightly.models import utils
 from lightly.models.modules import MAEDecoderTIMM, MaskedVisionTransformerTIMM
 from lightly.models.modules.heads import MoCoProjectionHead
 from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Transform, MAETransform
+from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from timm.models.vision_transformer import VisionTransformer
+from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
@@ -30,13 +30,16 @@ from torchvision.datasets.folder import default_loader
 from udg_bench.nn.conv_stem import ARCHITECTURE, conv_stem_vit
 
 warnings.filterwarnings("ignore", "MAEDecoderTIMM is deprecated")
-WARM_UP = 5  # steps; they also empty what the loader fetched ahead
+BICUBIC = transforms.InterpolationMode.BICUBIC
+WARM_UP = 4  # steps; they also empty what the loader fetched ahead
 
 
 def vit(settings):
     """Neither lightly nor timm has the convolutional stem, so that alone is udg-bench's."""
-    create = conv_stem_vit if settings["encoder"]["architecture"] == ARCHITECTURE else VisionTransformer
-    return create(num_classes=0, **settings["encoder"]["arguments"])
+    encoder = settings["encoder"]
+    if encoder["architecture"] == ARCHITECTURE:
+        return conv_stem_vit(num_classes=0, **encoder["arguments"])
+    return timm.create_model(encoder["name"], pretrained=True, num_classes=0, **encoder["arguments"])
 
 
 class MAE(nn.Module):
@@ -112,31 +115,6 @@ def pretraining_rate(method, settings, folders, batch, seconds, workers, threads
             return batch * (step - WARM_UP) / (time.perf_counter() - began)
 
 
-@torch.no_grad()
-def linear_table(backbone, size, root, cells, workers, threads):
-    """Each cell's accuracy. A cell is its labelled files and its target domain."""
-    torch.set_num_threads(threads)
-    model = timm.create_model(backbone, pretrained=True, num_classes=0).eval().to(memory_format=torch.channels_last)
-    resize = transforms.Resize((size, size), transforms.InterpolationMode.BICUBIC)
-    normalize = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    view = transforms.Compose([resize, transforms.ToTensor(), normalize])
-    domains = {name: ImageFolder(Path(root, name), view) for name in ("photo", "art_painting", "cartoon", "sketch")}
-    every = ConcatDataset(list(domains.values()))
-    rows = {path: row for row, (path, _) in enumerate(pair for folder in domains.values() for pair in folder.samples)}
-
-    def embedded(dataset):
-        batches = loader(dataset, workers, batch_size=64)
-        parts = [(model(x.contiguous(memory_format=torch.channels_last)), y) for x, y in batches]
-        return [np.concatenate(part) for part in zip(*parts, strict=True)]
-
-    scores = []
-    for labelled, target in cells:
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
-        probe.fit(*embedded(Subset(every, [rows[path] for path in labelled])))
-        scores.append(100 * probe.score(*embedded(domains[target])))
-    return scores
-
-
 class Files(Dataset):
     def __init__(self, samples, transform):
         self.samples, self.transform = samples, transform
@@ -153,55 +131,75 @@ def train(model, loss, images, batch, steps, lr, workers):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, steps, pct_start=0.1, cycle_momentum=False)
     model.train()
-    for inputs, labels in loader(
-        images, workers, batch_size=batch, sampler=RandomSampler(images, False, steps * batch)
-    ):
+    sampler = RandomSampler(images, num_samples=steps * batch)
+    for inputs, labels in loader(images, workers, batch_size=batch, sampler=sampler):
         loss(inputs, labels).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
 
 
-def mae_table(settings, branches, workers, threads):
-    """Each cell's accuracy. A branch is a pretraining's files and steps, its target's files, and its cells."""
+def transform(settings, first):
+    encoder = settings["encoder"]
+    return transforms.Compose([*first, transforms.ToTensor(), transforms.Normalize(encoder["mean"], encoder["std"])])
+
+
+@torch.no_grad()
+def outputs(model, settings, samples, workers):
+    size = settings["encoder"]["image_size"]
+    whole = transform(settings, [transforms.Resize((size, size), BICUBIC)])
+    return np.concatenate([model.eval()(x) for x, _ in loader(Files(samples, whole), workers, batch_size=32)])
+
+
+def pretrained(settings, sources, batch, steps, workers):
+    """As in udg-bench, the decoder first trains alone. The encoder's rate then serves both, which is the same work."""
+    mae, optimizer = MAE(settings), settings["optimizer"]
+    images, waiting = Files(sources, mae.transform), int(optimizer["heads_first"] * steps)
+    mae.backbone.requires_grad_(False)
+    train(mae, lambda views, _: mae(views), images, batch, waiting, optimizer["lr"], workers)
+    mae.backbone.requires_grad_(True)
+    slow = optimizer["lr"] * optimizer["encoder_rate"]
+    train(mae, lambda views, _: mae(views), images, batch, steps - waiting, slow, workers)
+    return mae.backbone.vit
+
+
+def probe(weights, settings, pretraining, cells, workers, threads):
+    """Pretrain, unless this is the control, and save the weights. Returns the accuracy of each cell's linear probe.
+
+    A cell is its draws of labelled files and its target's files. Each file is embedded once.
+    """
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    size, tuning, scores = settings["encoder"]["image_size"], settings["finetune"], []
-    to_tensor = [transforms.ToTensor(), transforms.Normalize(settings["encoder"]["mean"], settings["encoder"]["std"])]
-    whole = transforms.Compose([transforms.Resize((size, size), transforms.InterpolationMode.BICUBIC), *to_tensor])
+    backbone = pretrained(settings, *pretraining, workers) if pretraining else vit(settings)
+    save_file(backbone.state_dict(), weights)
+    files = list({sample for draws, target in cells for samples in (*draws, target) for sample in samples})
+    features = dict(zip(files, outputs(backbone, settings, files, workers), strict=True))
+
+    def arrays(samples):
+        return np.stack([features[sample] for sample in samples]), [label for _, label in samples]
+
+    def accuracy(labelled, target):
+        model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
+        return 100 * model.fit(*arrays(labelled)).score(*arrays(target))
+
+    with threadpool_limits(threads):
+        return [np.mean([accuracy(labelled, target) for labelled in draws]) for draws, target in cells]
+
+
+def finetune(weights, settings, labelled, steps, target, workers, threads):
+    """The accuracy on the target's files."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    backbone, config = vit(settings), settings["finetune"]
+    backbone.load_state_dict(load_file(weights))
+    model = nn.Sequential(backbone, nn.Linear(backbone.embed_dim, 1 + max(label for _, label in labelled)))
     crop = transforms.RandomResizedCrop(
-        size, (tuning["min_crop"], 1), interpolation=transforms.InterpolationMode.BICUBIC
+        settings["encoder"]["image_size"], (config["min_crop"], 1), interpolation=BICUBIC
     )
-    cropped = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *to_tensor])
+    images = Files(labelled, transform(settings, [crop, transforms.RandomHorizontalFlip()]))
 
-    @torch.no_grad()
-    def outputs(model, samples):
-        batches = loader(Files(samples, whole), workers, batch_size=256)
-        return np.concatenate([model.eval()(x) for x, _ in batches]), np.array([label for _, label in samples])
+    def loss(inputs, labels):
+        return F.cross_entropy(model(inputs), labels)
 
-    def finetuned(backbone, labelled, steps):
-        model = nn.Sequential(copy.deepcopy(backbone), nn.Linear(backbone.embed_dim, 1 + max(y for _, y in labelled)))
-        work = Files(labelled, cropped), tuning["batch"], steps, tuning["lr_scratch"], workers
-        train(model, lambda images, labels: F.cross_entropy(model(images), labels), *work)
-        return model
-
-    for sources, batch, steps, target, cells in branches:
-        mae = MAE(settings)
-        train(
-            mae,
-            lambda views, _, mae=mae: mae(views),
-            Files(sources, mae.transform),
-            batch,
-            steps,
-            settings["lr"],
-            workers,
-        )
-        frozen = outputs(mae.backbone.vit, target)
-        for labelled, tuning_steps in cells:
-            if tuning_steps:
-                logits, truth = outputs(finetuned(mae.backbone.vit, labelled, tuning_steps), target)
-                scores.append(100 * np.mean(logits.argmax(axis=1) == truth))
-            else:
-                probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
-                scores.append(100 * probe.fit(*outputs(mae.backbone.vit, labelled)).score(*frozen))
-    return scores
+    train(model, loss, images, config["batch"], steps, config["lr_imported"], workers)
+    return 100 * np.mean(outputs(model, settings, target, workers).argmax(axis=1) == [label for _, label in target])

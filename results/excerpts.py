@@ -1,4 +1,4 @@
-"""Make the records in results/runs the reference, and write the tables and the picture of the manual from them.
+"""Make the records in results/runs the reference, and write the tables and the picture of the findings from them.
 
     python results/excerpts.py [--check]
 
@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 import picture
 from queries import (
@@ -25,90 +24,68 @@ from queries import (
     gap,
     label,
     linear_cells,
-    mean_gains,
     measured,
     published,
     seeds,
-    select,
-    with_gain,
     with_interval,
 )
 from scipy.stats import spearmanr
 
-from udg_bench.report.board import AVERAGE, Table
 from udg_bench.report.reference import FILE, reference_text
-from udg_bench.report.stats import Summary, number
 
-PAGES = (HERE.parent / "README.md", HERE.parent / "docs" / "findings.md")
-PICTURE = HERE.parent / "docs" / "figures" / "pacs-cross.png"
+PAGES = (HERE.parent / "README.md", HERE / "findings.md")
+PICTURE = HERE / "pacs-cross.png"
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
-SIX = ("dimae", "mae", "moco-v3", "diul", "no-pretrain", "erm")
 CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
-FROZEN = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k", "DINOv2-S": "vit_w384_d12_h6_p14"}
-TUNED = ("simclr-v2", "moco-v3", "dimae", "mae", "no-pretrain")
+FROZEN = {
+    "DeiT-S": "deit_small_patch16_224.fb_in1k",
+    "DeiT-Ti": "deit_tiny_patch16_224.fb_in1k",
+    "ResNet-18": "resnet18.a1_in1k",
+    "ResNet-50": "resnet50.a1_in1k",
+    "DINOv2-S": "vit_w384_d12_h6_p14",
+}
 IDEAS = ("augmentation", "decoders")
-RATES = (0.001, 0.01, 0.1)
 WITHOUT_SKETCH = {"protocol": "pacs-cross", "preset": "dinov2", "sources": ["photo", "art_painting", "cartoon"]}
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
-AS_PRINTED = TABLE_4 | {"moco-v3": "MoCo V3"}
-AS_PRINTED |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
 Lines = Iterator[Sequence[str]]
 
 
 def by_fraction(method: str, preset: str) -> list[str]:
     """Its scores, and then its number of seeds."""
     where = {"protocol": "pacs-cross", "preset": preset, "name": method}
-    places = [{**where, "label_fraction": f, "evaluator": "finetune" if method == "erm" else e} for f, e in PANELS]
+    places = [{**where, "label_fraction": f, "evaluator": e} for f, e in PANELS]
     return [*(figure(**place) for place in places), seeds(*places)]
 
 
-def frozen_by_fraction(backbone: str, evaluator: str, name: str = "no-pretrain") -> list[str]:
-    where = {"protocol": "pacs-cross", "preset": "paper", "backbone": backbone, "evaluator": evaluator}
-    return [figure(**where, name=name, label_fraction=fraction) for fraction in FRACTIONS]
-
-
-def by_probe(method: str, evaluator: str) -> list[str]:
-    where = {**LAPTOP, "name": method, "evaluator": evaluator}
-    return [label(method), *(figure(**where, label_fraction=fraction) for fraction in FRACTIONS), seeds(where)]
-
-
-def linear() -> Lines:
-    yield "Method", *PERCENTS, "Seeds", "Mean gain"
-    means = mean_gains()
-    for method in best_first():
-        yield *by_probe(method, "linear"), "" if method == "no-pretrain" else number(means[method], signed=True)
-
-
-def knn() -> Lines:
-    yield "Method", *PERCENTS, "Seeds"
-    yield from (by_probe(method, "knn") for method in best_first())
-
-
-def headline() -> Lines:
-    yield "Encoder", *PERCENTS, "Seeds"
-    for method in best_first():
-        if method in (*TABLE_4, "no-pretrain"):
-            yield by_probe(method, "linear")
-    for name in ("ResNet-18", "DINOv2-S"):
-        where = {"protocol": "pacs-cross", "preset": "paper", "backbone": FROZEN[name], "name": "no-pretrain"}
-        yield f"frozen {name}", *frozen_by_fraction(FROZEN[name], "linear"), seeds(where)
+def probed(**where: str) -> list[str]:
+    """The linear probe's scores, and then their number of seeds."""
+    row = {"protocol": "pacs-cross", "name": "no-pretrain", "evaluator": "linear", **where}
+    return [*(figure(**row, label_fraction=fraction) for fraction in FRACTIONS), seeds(row)]
 
 
 def small() -> Lines:
     yield "Encoder", *PERCENTS, "Seeds"
     yield "DiMAE at `small`", *by_fraction("dimae", "small")
-    where = {"protocol": "pacs-cross", "preset": "small", "name": "no-pretrain", "evaluator": "linear"}
-    yield "its initial weights, frozen", *(figure(**where, label_fraction=f) for f in FRACTIONS), seeds(where)
+    yield "its initial weights, frozen", *probed(preset="small")
+
+
+def headline() -> Lines:
+    yield from small()
     printed = (published(protocol="pacs-cross", name="DiMAE", label_fraction=f) for f in FRACTIONS)
     yield "DiMAE as published, not measured here", *printed, ""
+    yield "its likely initial weights, frozen", *probed(preset="paper", backbone=FROZEN["DeiT-S"])
 
 
 def leads() -> Lines:
-    table, panels = measured(**LAPTOP), [(fraction, "linear") for fraction in FRACTIONS]
-    methods = [method for method in best_first() if method in TABLE_4]
-    return differences(table, panels, methods)
+    """Each method of Table 4 over no pretraining, and DiMAE over each of the others."""
+    table, methods = measured(**LAPTOP), [method for method in best_first() if method in TABLE_4]
+    pairs = [(method, "no-pretrain") for method in methods]
+    pairs += [("dimae", other) for other in methods if other != "dimae"]
+    yield "Difference", *PERCENTS
+    for a, b in pairs:
+        yield f"{label(a)} over {label(b)}", *(gap(table, (fraction, "linear"), a, b) for fraction in FRACTIONS)
 
 
 def untrained() -> list[str]:
@@ -136,61 +113,12 @@ def table_4() -> Lines:
     yield "Spearman's correlation of the orders", *(f"{found.statistic:.2f}" for found in agreement), *[""] * 4
 
 
-def cross() -> Lines:
-    yield "Method", *PERCENTS, "Seeds"
-    for method in SIX:
-        yield label(method), *by_fraction(method, "cpu")
-
-
-def differences(table: Table, panels: Sequence[tuple[float, str]], methods: Sequence[str]) -> Lines:
-    """Each method over no pretraining, and DiMAE over each of the others."""
-    yield "Difference", *PERCENTS
-    pairs = [(method, "no-pretrain") for method in methods] + [
-        ("dimae", other) for other in methods if other != "dimae"
-    ]
-    for a, b in pairs:
-        yield f"{label(a)} over {label(b)}", *(gap(table, panel, a, b) for panel in panels)
-
-
-def gaps() -> Lines:
-    return differences(measured("pacs-cross", "cpu"), PANELS, SIX[:4])
-
-
 def frozen() -> Lines:
-    yield "Weights", "Evaluator", *PERCENTS, "In-domain"
+    yield "Weights", *PERCENTS, "Seeds"
     for name, backbone in FROZEN.items():
-        for evaluator in ("linear", "knn"):
-            in_domain = figure(protocol="pacs-in-domain", preset="paper", backbone=backbone, evaluator=evaluator)
-            yield name, evaluator, *frozen_by_fraction(backbone, evaluator), in_domain
-    few = frozen_by_fraction(FROZEN["ResNet-18"], "linear", "no-pretrain [labels.split=val]")
-    yield "ResNet-18", "linear, on validation labels", *few, ""
-
-
-def in_domain() -> Lines:
-    yield "Method", "Accuracy", "Gain", "Seeds", "Published"
-    rows = [row for row in select(protocol="pacs-in-domain", preset="cpu") if row["complete"]]
-    for name in dict.fromkeys(row["name"] for row in sorted(rows, key=lambda row: -row["cells"]["Avg."]["mean"])):
-        where = {"protocol": "pacs-in-domain", "preset": "cpu", "name": name}
-        theirs = published(protocol="pacs-in-domain", name=AS_PRINTED.get(name))
-        yield label(name), figure(**where), figure("Gain", "", **where), seeds(where), theirs
-
-
-def diagnostics() -> Lines:
-    yield "Method", "Domain accuracy", "Effective rank, of 192"
-    for method in best_first():
-        cell = linear_cells(method, AVERAGE)[0]
-        keys = ("domain_accuracy", "effective_rank")
-        yield label(method), *(f"{fmean(getattr(record, key) for record in cell.records):.1f}" for key in keys)
-
-
-def ablations() -> Lines:
-    yield "Table", "Setting", "Measured: PACS, sketch", "Published: DomainNet, clipart"
-    for printed, kind in enumerate(("augmentation", "mixing", "decoders", "depth"), 5):
-        for row in select("published", protocol=f"domainnet-ablation-{kind}"):
-            for column, cell in row["cells"].items():
-                words = [("depth " if kind == "depth" else "") + row["name"], column]
-                ours = figure(column, protocol=f"pacs-ablation-{kind}", preset="cpu", name=row["name"])
-                yield str(printed), ", ".join(word for word in words if word != "Top-1"), ours, cell["printed"]
+        yield name, *probed(preset="paper", backbone=backbone)
+    few = probed(preset="paper", backbone=FROZEN["DeiT-S"], name="no-pretrain [labels.split=val]")
+    yield "DeiT-S, with labels from the validation split", *few
 
 
 def ideas() -> Lines:
@@ -206,82 +134,28 @@ def ideas() -> Lines:
         yield name, cell.summary.text(), str(cell.summary.n), against
 
 
-def tuned() -> Lines:
-    """The searches on sketch, beside the defaults' mean over the same fractions."""
-    yield "Method", *PERCENTS, "Mean", "Mean without tuning", "Searches won by the default"
-    for method in TUNED:
-        winners = linear_cells(f"{method}, tuned (source, 8 trials)", "sketch")
-        defaults = linear_cells(method, "sketch")
-        scores = [cell.value for cell in winners]
-        plain = Summary.of([fmean(cell.by_seed[seed] for cell in defaults) for seed in defaults[0].by_seed])
-        won = sum(record.tuning.winner == 1 for cell in winners for record in cell.records)
-        yield label(method), *map(number, scores), number(fmean(scores)), plain.text(), f"{won} of {len(scores)}"
+def chosen(method: str) -> str:
+    """The row at `dinov2` whose first seed is best on the sources' validation images, over all fractions."""
 
+    def on_sources(name: str) -> float:
+        cells = linear_cells(name, "sketch", WITHOUT_SKETCH)
+        return fmean(record.source_val_accuracy for cell in cells for record in cell.records if record.seed == 0)
 
-def rates() -> Lines:
-    where = {"column": "development", "protocol": "pacs-dev", "preset": "dinov2"}
-    yield "Method", "Initial weights", *(f"`encoder_rate={rate}`" for rate in RATES)
-    for method in CONTROLLED[1:]:
-        scores = (figure(**where, name=f"{method} [optimizer.encoder_rate={rate}]") for rate in RATES)
-        yield label(method), figure(**where, name="no-pretrain"), *scores
-
-
-def control() -> Lines:
-    yield "Pooling", "Method", *PERCENTS
-    for pooling, variant in (("class token", ""), ("mean of patches", " [backbone.scored_pooling=mean]")):
-        for method in CONTROLLED:
-            where = {"protocol": "pacs-cross", "preset": "dinov2", "name": method + variant}
-            yield pooling, label(method), *(with_gain(**where, label_fraction=fraction) for fraction in FRACTIONS)
-
-
-class Trial(NamedTuple):
-    """The first seed of a row at `dinov2`, averaged over the fractions."""
-
-    rate: float
-    source: float
-    target: float
-    name: str
-
-
-def trials(method: str) -> list[Trial]:
-    found = []
-    for name in {row.name for row in measured(**WITHOUT_SKETCH).rows if row.method == method}:
-        records = [r for cell in linear_cells(name, "sketch", WITHOUT_SKETCH) for r in cell.records if r.seed == 0]
-        rate = records[0].settings["optimizer"].get("encoder_rate", 1)  # a record leaves out the neutral value
-        found.append(
-            Trial(rate, fmean(r.source_val_accuracy for r in records), fmean(r.accuracy for r in records), name)
-        )
-    return sorted(found)
-
-
-def chosen(method: str) -> Trial:
-    return max(trials(method), key=lambda trial: trial.source)
-
-
-def rates_for_sketch() -> Lines:
-    yield "Method", "`encoder_rate`", "Sources' validation images", "Sketch"
-    for method in CONTROLLED:
-        for trial in trials(method):
-            rate = f"**{trial.rate:g}**" if trial == chosen(method) else f"{trial.rate:g}"
-            yield label(method), "" if method == "no-pretrain" else rate, number(trial.source), number(trial.target)
+    return max(sorted({row.name for row in measured(**WITHOUT_SKETCH).rows if row.method == method}), key=on_sources)
 
 
 def gains_on_sketch() -> Lines:
     yield "Method", *PERCENTS, "Seeds"
     table = measured(**WITHOUT_SKETCH)
     for method in CONTROLLED:
-        name = chosen(method).name
-        cells = linear_cells(name, "sketch", WITHOUT_SKETCH)
+        cells = linear_cells(chosen(method), "sketch", WITHOUT_SKETCH)
         yield label(method), *(cell.summary.text() for cell in cells), str(cells[0].summary.n)
     for method in CONTROLLED[1:]:
-        found = (gap(table, (fraction, "linear"), chosen(method).name, "no-pretrain") for fraction in FRACTIONS)
+        found = (gap(table, (fraction, "linear"), chosen(method), "no-pretrain") for fraction in FRACTIONS)
         yield f"{label(method)} over `no-pretrain`", *found, ""
 
 
-AT_LAPTOP = (headline, linear, knn, leads, table_4, diagnostics, tuned, ideas)
-AT_DINOV2 = (rates, control, rates_for_sketch, gains_on_sketch)
-OTHERS = (small, cross, gaps, frozen, in_domain, ablations)
-TABLES = {table.__name__: table for table in (*AT_LAPTOP, *AT_DINOV2, *OTHERS)}
+TABLES = {table.__name__: table for table in (headline, small, frozen, gains_on_sketch, table_4, leads, ideas)}
 
 
 def pictured(fraction: float) -> dict[str, list[float]]:

@@ -59,9 +59,14 @@ frozen() {
             done
         done
     done
+    probe="--protocol pacs-cross --preset paper --method no-pretrain --init imagenet --evaluator linear --seeds 0,1,2,3,4"
+    for backbone in deit_small_patch16_224.fb_in1k deit_tiny_patch16_224.fb_in1k; do
+        run $probe --backbone $backbone
+    done
     # The paper's text draws its labels from the validation split.
-    run --protocol pacs-cross --preset paper --method no-pretrain --backbone resnet18.a1_in1k --init imagenet \
-        --evaluator linear --seeds 0,1,2,3,4 --set labels.split=val
+    for backbone in deit_small_patch16_224.fb_in1k resnet18.a1_in1k; do
+        run $probe --backbone $backbone --set labels.split=val
+    done
 }
 
 cross() {

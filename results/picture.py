@@ -1,4 +1,4 @@
-"""The README's picture: what each method adds to the weights it started from."""
+"""The picture of the findings: what each method adds to the weights it started from."""
 
 import json
 from pathlib import Path

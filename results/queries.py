@@ -65,11 +65,6 @@ def figure(column: str = "Avg.", absent: str = ABSENT, **wanted: Any) -> str:
     return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text(signed=column == "Gain"))
 
 
-def with_gain(**wanted: Any) -> str:
-    score, gain = figure(**wanted), figure("Gain", "", **wanted)
-    return f"{score} ({gain})" if gain else score
-
-
 def published(column: str = "Avg.", **wanted: Any) -> str:
     return figure(column, "", origin="published", **wanted)
 

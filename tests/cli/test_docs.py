@@ -1,6 +1,7 @@
 """The examples in the manual work."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -16,8 +17,12 @@ from udg_bench.cli import main
 ROOT = Path(__file__).parents[2]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
+def blocks(page, language, heading=""):
+    """Its examples in that language; with a heading, only those of that section."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    if heading:
+        text = text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 @pytest.fixture
@@ -33,13 +38,17 @@ def typed(cli):
     return lambda block: "".join(map(run, block.splitlines()))
 
 
-def test_the_python_api_page(quick_demo):
-    names = {"__name__": "notebook"}
-    for block in blocks("python-api.md", "python"):
-        exec(block, names)
+def test_the_python_api(quick_demo):
+    names = {}
+    exec(blocks("tutorial.md", "python", "The same from Python")[0], names)
     assert list(names["table"]["label_fraction"]) == [0.01, 0.05] * 2
     assert names["features"].shape == (8, 32)
-    assert list(names["mine"]["variant"]) == [{"budget.steps": 10}] * 4
+
+
+def test_a_method_from_a_notebook(quick_demo):
+    exec(blocks("tutorial.md", "python")[0], {"__name__": "notebook"})
+    mine = udg_bench.run("edges", "demo-in-domain", preset="smoke", overrides={"budget.steps": 10})
+    assert list(mine["variant"]) == [{"budget.steps": 10}] * 4
 
 
 def test_the_tutorial(typed):
@@ -62,36 +71,38 @@ def test_the_commands_that_add_a_method(typed):
     )
 
 
-def test_the_page_on_your_own_encoder(typed, tiny, capsys):
+def test_the_section_on_your_own_encoder(typed, tiny, capsys):
     names = {}
-    exec(blocks("your-encoder.md", "python")[0], names)
+    exec(blocks("data-and-weights.md", "python", "Score your own encoder")[0], names)
     assert list(names["table"]["name"]) == ["mine"] * 8
     assert "mosaic" in capsys.readouterr().out
     shutil.copytree(tiny, "my-images")
     paths = [str(path) for path in Path("my-images").rglob("*.ppm")]
     np.savez("features.npz", features=[[path.count(f"class{c}") for c in range(3)] for path in paths], paths=paths)
-    assert re.search(r"^  mine +(100\.0 +){5}", typed(blocks("your-encoder.md", "sh")[0]), re.M)
+    (command,) = blocks("data-and-weights.md", "sh", "Score your own encoder")
+    assert re.search(r"^  mine +(100\.0 +){5}", typed(command), re.M)
 
 
-def test_the_page_on_labels(typed, tiny):
-    shots, _, sources, elsewhere = blocks("labels.md", "sh")
+def test_the_section_on_labels(typed, tiny):
+    shots, sources, elsewhere = blocks("protocols.md", "sh", "Labels and sources")[0].splitlines()
     shutil.copytree(tiny, "my-images", ignore=shutil.ignore_patterns("neon"))
     assert "3 shots" in typed(shots)
     assert "source poster" in typed(sources)
     assert "pretrained on my-images" in typed(elsewhere)
 
 
-def test_the_page_on_evaluators(typed):
-    built_in, own = blocks("evaluators.md", "sh")
+def test_the_section_on_evaluators(typed):
+    built_in, own = blocks("protocols.md", "sh", "Evaluators")
     assert "knn.k=20" in typed(built_in)
+    typed(blocks("protocols.md", "sh", "Figures")[0])
     assert Path("confusion.png").exists()
     assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 375
-    Path("centroid.py").write_text(blocks("evaluators.md", "python")[0])
+    Path("centroid.py").write_text(blocks("protocols.md", "python", "Evaluators")[0])
     assert "centroid.p=1" in typed(own)
 
 
-def test_the_page_on_watching(typed):
-    run, watch = blocks("watching.md", "sh")[0].splitlines()
+def test_the_section_on_watching(typed):
+    run, watch = blocks("gpus.md", "sh", "Watching a run")[0].splitlines()
     typed(run)
     assert list(Path(watch.split()[-1]).glob("dino/pretrain dino on poster, pencil, mosaic, seed 0 (*)/events.*"))
 
@@ -99,7 +110,7 @@ def test_the_page_on_watching(typed):
 def test_the_protocol_files(records):
     folders = [f"{domain}/{label}" for domain in ("art", "photo", "sketch") for label in ("cat", "dog", "owl")]
     write({f"{folder}/{i}.png": png_bytes([n, i]) for n, folder in enumerate(folders) for i in range(3)}, "images")
-    own, ablation = blocks("protocols.md", "toml")
+    own, ablation = blocks("protocols.md", "toml", "Your own protocol")
     Path("own.toml").write_text(own)
     Path("ablation.toml").write_text(ablation)
     assert [record["total"] for record in records("--protocol=own.toml")] == [6, 6]
@@ -108,12 +119,12 @@ def test_the_protocol_files(records):
 
 def test_the_commands_for_tables_and_housekeeping(cli):
     shutil.copytree(ROOT / "results", "results")
-    for line in (blocks("leaderboards.md", "sh")[0] + blocks("clusters.md", "sh")[0]).splitlines():
+    for line in (blocks("tables.md", "sh")[0] + blocks("gpus.md", "sh", "Resuming")[0]).splitlines():
         result = cli(*shlex.split(line.partition(">")[0], comments=True)[1:])
         assert result.exit_code == 0, (line, result.stderr)
         assert result.stdout, line
         assert len(result.stdout_bytes) < 1_000_000, line  # the page, above all
-    layout, published = blocks("leaderboards.md", "toml")
+    layout, published = blocks("tables.md", "toml")
     Path("paper.toml").write_text(layout)
     assert "| No pretraining |" in cli("leaderboard", "--layout=paper.toml", "--format=md").stdout
     Path("results/published/ours.toml").write_text(published)
@@ -121,30 +132,26 @@ def test_the_commands_for_tables_and_housekeeping(cli):
 
 
 def test_every_public_name_exists_and_every_record_field_is_documented(records):
-    api, results = ((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("python-api.md", "results.md"))
+    manual = {page.name: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
+    api, results = "".join(manual.values()), manual["tables.md"]
     assert all(getattr(udg_bench, name).__name__ == name and name in api for name in udg_bench.__all__)
     assert [key for key in records("--targets=neon", "--fractions=1")[0] if f"`{key}`" not in results] == []
 
 
-def test_the_reference_has_every_command_and_option_and_no_other():
+def test_the_reference_of_commands_is_current_and_has_every_option():
     text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
-    commands = dict(main.commands)
-    for name, group in main.commands.items():
-        commands |= {f"{name} {inner}": command for inner, command in getattr(group, "commands", {}).items()}
-    assert [name for name in commands if name != "data" and not re.search(rf"^\| `{name}\b", text, re.M)] == []
-    options = [p for command in (main, *commands.values()) for p in command.params if isinstance(p, click.Option)]
+    assert runpy.run_path(str(ROOT / "docs" / "commands.py"))["page"]() == text, "Run python docs/commands.py."
+    inner = [command for group in main.commands.values() for command in getattr(group, "commands", {}).values()]
+    options = [
+        p for command in (*main.commands.values(), *inner) for p in command.params if isinstance(p, click.Option)
+    ]
     flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
-    assert set(re.findall(r"--[a-z][a-z-]*", text)) == flags | {"--help"}
+    assert set(re.findall(r"--[a-z][a-z-]*", text)) == flags
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
-    for page in (
-        *ROOT.glob("*.md"),
-        *ROOT.glob("docs/*.md"),
-        ROOT / "results" / "README.md",
-        ROOT / "results" / "development.md",
-    ):
+    for page in (page for folder in (".", "docs", "results", "benchmarks") for page in (ROOT / folder).glob("*.md")):
         for link in re.findall(r"\]\(([^):]+)\)", page.read_text(encoding="utf-8")):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page

@@ -121,7 +121,7 @@ def test_small_crops_are_whole_patches_of_a_small_part():
 
 def test_the_manuals_example_passes_check_method(cli):
     page = (Path(__file__).parents[2] / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
-    Path("example.py").write_text(re.search(r"several sizes.*?```python\n(.*?)```", page, re.S)[1])
+    Path("example.py").write_text(re.search(r"four small ones.*?```python\n(.*?)```", page, re.S)[1])
     result = cli("check-method", "multi-crop", "--plugin=example.py", "--set=budget.batch_per_domain=2")
     assert result.exit_code == 0, result.output
     assert "yes   it runs on several processes" in result.stdout, result.output

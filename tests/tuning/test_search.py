@@ -302,7 +302,7 @@ def test_mistakes(cli, usual):
 
 
 def test_the_page_on_tuning(cli, records, usual):
-    page = (ROOT / "docs" / "tuning.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "protocols.md").read_text(encoding="utf-8").partition("## Tuning")[2]
     commands, recipe = (re.search(rf"```{language}\n(.*?)```", page, re.S)[1] for language in ("sh", "toml"))
     search, draw = (shlex.split(line)[1:] for line in commands.splitlines())
     run, plot = cli(*search, *usual, "--results=r"), cli(*draw, *usual)

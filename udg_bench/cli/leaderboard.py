@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 _DEFAULT = "results"
 _choices = options.together(
     click.option("--results", metavar="DIR", multiple=True, help="May be repeated. [default: ./results]"),
-    options.list_option("--protocol", metavar="NAME[,NAME...]", help="[default: all that have records]"),
-    options.list_option("--preset", metavar="NAME[,NAME...]"),
+    options.list_option("--protocol", metavar="NAME[,NAME...]", help="Only these protocols."),
+    options.list_option("--preset", metavar="NAME[,NAME...]", help="Only these presets."),
     options.list_option("--fractions", metavar="1,5", help="Labels, in per cent."),
     options.list_option("--shots", metavar="1,3", help="Labels for each class and source domain."),
-    options.list_option("--evaluator", metavar="NAME[,NAME...]"),
+    options.list_option("--evaluator", metavar="NAME[,NAME...]", help="Only these evaluators."),
     click.option("--skip-unreadable", is_flag=True, help="Leave out files that are not records, and say so."),
 )
 

@@ -21,14 +21,16 @@ def _devices(value: parse.Several) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Execution:
-    device: str = option("auto", "auto|cpu|cuda[:N]|mps", "[default: auto]")
+    device: str = option("auto", "auto|cpu|cuda[:N]|mps", "Where to compute. [default: auto]")
     precision: str = option("auto", "|".join(PRECISIONS), "Of training. [default: auto]")
     accumulate: int = option(1, "N", "Split each batch in N parts, if exact.", type=int)
     compile: bool = switch("Run the pretraining loss through torch.compile.")
     memory: float | None = option(
         None, "GIB", "The most that a pretraining may take. [default: what is free]", type=float
     )
-    checkpoint_every: float | None = option(None, "SECONDS", "[default: 120, or more if writing is slow]", type=float)
+    checkpoint_every: float | None = option(
+        None, "SECONDS", "Between checkpoints. [default: 120, or more if writing is slow]", type=float
+    )
     accept_old_code: bool = switch("Reuse cached results even if source code changed since.")
     tensorboard: bool = switch("Also log each training for TensorBoard, under the cache's logs/.")
     wandb: str | None = option(None, "PROJECT", "Also log each training to Weights & Biases.")

@@ -36,14 +36,24 @@ class RunSpec(Execution):
     preset: str | None = option(
         None, "small|laptop|resnet18|paper", "Model size and budget. [default: paper on CUDA, else small]"
     )
-    seeds: tuple[int, ...] = option((0,), "0,1,2", "[default: 0]", parse.seeds, repeats=True)
+    seeds: tuple[int, ...] = option(
+        (0,),
+        "0,1,2",
+        "A seed fixes the weights, the order of images and the labels. [default: 0]",
+        parse.seeds,
+        repeats=True,
+    )
     targets: tuple[str, ...] = option(
-        (), "A,B", "[default: the protocol's]", partial(parse.domains, what="targets"), repeats=True
+        (),
+        "A,B",
+        "The domains to score. [default: the protocol's]",
+        partial(parse.domains, what="targets"),
+        repeats=True,
     )
     sources: tuple[str, ...] = option(
         (),
         "A,B",
-        "[default: the protocol's, or every domain but the target]",
+        "The domains to learn from. [default: the protocol's, or every domain but the target]",
         partial(parse.domains, what="sources"),
         repeats=True,
     )
@@ -61,7 +71,9 @@ class RunSpec(Execution):
     )
     data: str | Path | None = option(None, "DIR", "The data set, or a folder that holds it. [default: $UDG_BENCH_DATA]")
     pretrain_data: str | Path | None = option(None, "DIR", "Pretrain on every domain there, and score on --data.")
-    cache: str | Path | None = option(None, "DIR", "[default: $UDG_BENCH_CACHE, or the user's cache folder]")
+    cache: str | Path | None = option(
+        None, "DIR", "Keeps finished work. [default: $UDG_BENCH_CACHE, or the user's cache folder]"
+    )
     plugins: tuple[str | Path, ...] = option(
         (), "FILE", "A Python file that registers a method or an evaluator.", parse.files, flag="--plugin", repeats=True
     )

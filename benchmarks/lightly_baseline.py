@@ -47,7 +47,10 @@ class MAE(nn.Module):
         super().__init__()
         backbone, self.config = vit(settings), settings["method"]
         self.patch, size = backbone.patch_embed.patch_size[0], settings["encoder"]["image_size"]
-        self.backbone = MaskedVisionTransformerTIMM(backbone, weight_initialization="skip")
+        # By default lightly replaces the pretrained weights, and the positions too.
+        self.backbone = MaskedVisionTransformerTIMM(
+            backbone, weight_initialization="skip", pos_embed_initialization="skip"
+        )
         self.blanks = settings["encoder"]["architecture"] == ARCHITECTURE
         self.decoder = MAEDecoderTIMM(
             num_patches=backbone.patch_embed.num_patches,

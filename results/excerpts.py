@@ -1,4 +1,4 @@
-"""Make the records in results/runs the reference, and write the tables and the picture of the findings from them.
+"""Make the records in results/runs the reference, and write the tables and the picture of these pages from them.
 
     python results/excerpts.py [--check]
 
@@ -33,7 +33,7 @@ from scipy.stats import spearmanr
 
 from udg_bench.report.reference import FILE, reference_text
 
-PAGES = (HERE.parent / "README.md", HERE / "findings.md")
+PAGES = (HERE.parent / "README.md", HERE / "findings.md", HERE / "outside-numbers.md")
 PICTURE = HERE / "pacs-cross.png"
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
@@ -155,7 +155,15 @@ def gains_on_sketch() -> Lines:
         yield f"{label(method)} over `no-pretrain`", *found, ""
 
 
-TABLES = {table.__name__: table for table in (headline, small, frozen, gains_on_sketch, table_4, leads, ideas)}
+def supervised() -> Lines:
+    columns = {"Art": "art_painting", "Cartoon": "cartoon", "Photo": "photo", "Sketch": "sketch", "Avg.": "Avg."}
+    yield "Measured", *columns
+    yield "`erm`", *(figure(column, protocol="pacs-supervised", name="erm") for column in columns.values())
+
+
+TABLES = {
+    table.__name__: table for table in (headline, small, frozen, gains_on_sketch, table_4, leads, ideas, supervised)
+}
 
 
 def pictured(fraction: float) -> dict[str, list[float]]:

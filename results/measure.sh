@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small laptop tuned ideas frozen cross rates control good-weights in-domain ablations)
+STEPS=(small supervised laptop tuned ideas frozen cross rates control good-weights in-domain ablations)
 SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -17,6 +17,10 @@ run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"};
 small() {
     run --protocol pacs-cross --preset small --method dimae
     run --protocol pacs-cross --preset small --method no-pretrain --evaluator linear --seeds 0,1,2
+}
+
+supervised() {
+    run --protocol pacs-supervised --precision bf16
 }
 
 # A method's scores for one seed follow each other, so that a run that stops leaves whole rows.

@@ -59,6 +59,14 @@ def by_fraction(method: str, preset: str) -> list[str]:
     return [*(figure(**place) for place in places), seeds(*places)]
 
 
+def untrained(preset: str) -> list[str]:
+    """The same without pretraining: `erm` is `no-pretrain` fine-tuned."""
+    names = {"linear": "no-pretrain", "finetune": "erm"}
+    where = {"protocol": "pacs-cross", "preset": preset}
+    places = [{**where, "name": names[e], "label_fraction": f, "evaluator": e} for f, e in PANELS]
+    return [*(figure(**place) for place in places), seeds(*places)]
+
+
 def probed(**where: str) -> list[str]:
     """The linear probe's scores, and then their number of seeds."""
     row = {"protocol": "pacs-cross", "name": "no-pretrain", "evaluator": "linear", **where}
@@ -68,6 +76,7 @@ def probed(**where: str) -> list[str]:
 def small() -> Lines:
     yield "Encoder", *PERCENTS, "Seeds"
     yield "DiMAE at `small`", *by_fraction("dimae", "small")
+    yield "its initial weights, scored the same way", *untrained("small")
     yield "its initial weights, frozen", *probed(preset="small")
 
 
@@ -88,15 +97,6 @@ def leads() -> Lines:
         yield f"{label(a)} over {label(b)}", *(gap(table, (fraction, "linear"), a, b) for fraction in FRACTIONS)
 
 
-def untrained() -> list[str]:
-    """`erm` is `no-pretrain` fine-tuned."""
-    places = [
-        {**LAPTOP, "name": "erm" if e == "finetune" else "no-pretrain", "label_fraction": f, "evaluator": e}
-        for f, e in PANELS
-    ]
-    return ["no pretraining", *(figure(**place) for place in places)]
-
-
 def table_4() -> Lines:
     yield "Method", *PERCENTS, *(f"Published, {percent}" for percent in PERCENTS)
     theirs = [
@@ -105,7 +105,7 @@ def table_4() -> Lines:
     ]
     for method in TABLE_4:
         yield label(method), *by_fraction(method, "laptop")[:-1], *(panel[method] for panel in theirs)
-    yield *untrained(), *[""] * 4
+    yield "no pretraining", *untrained("laptop")[:-1], *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
         for ours, panel in zip((averages(*panel) for panel in PANELS), theirs, strict=True)

@@ -16,6 +16,7 @@ run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"};
 
 small() {
     run --protocol pacs-cross --preset small --method dimae
+    run --protocol pacs-cross --preset small --method erm --fractions 10,100
     run --protocol pacs-cross --preset small --method no-pretrain --evaluator linear --seeds 0,1,2
 }
 

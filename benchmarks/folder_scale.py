@@ -2,7 +2,8 @@
 
     python benchmarks/folder_scale.py [--sizes 10000 100000]
 
-Each size runs from an empty cache. Memory is sampled from /proc, so this needs Linux.
+Each size runs from an empty cache. Memory is sampled from /proc, so this needs Linux. The exit
+status is 1 if a target is missed.
 """
 
 import argparse
@@ -17,6 +18,8 @@ import numpy as np
 from PIL import Image
 
 DOMAINS, CLASSES, SIDE = 4, 10, 32
+MAX_MEMORY_GB = 4
+MAX_SLOWDOWN = 1.2  # of the time for each image
 
 
 def generate(root: Path, count: int) -> None:
@@ -58,13 +61,17 @@ def measure(count: int) -> tuple[float, float]:
         return seconds, peak
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000])
-    for count in parser.parse_args().sizes:
-        seconds, memory = measure(count)
-        print(f"{count:>9,} images  {seconds:6.1f} s  {memory:.2f} GB", flush=True)
+    parser.add_argument("--sizes", type=int, nargs=2, default=[10_000, 100_000])
+    small, large = parser.parse_args().sizes
+    results = {count: measure(count) for count in (small, large)}
+    for count, (seconds, memory) in results.items():
+        print(f"{count:>9,} images  {seconds:6.1f} s  {memory:.2f} GB")
+    ratio, limit = results[large][0] / results[small][0], MAX_SLOWDOWN * large / small
+    print(f"{ratio:.1f} times the time (target: at most {limit:g}); memory target: under {MAX_MEMORY_GB} GB")
+    return int(ratio > limit or results[large][1] >= MAX_MEMORY_GB)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

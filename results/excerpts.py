@@ -1,4 +1,4 @@
-"""Make the records in results/runs the reference, and write the tables and the picture of these pages from them.
+"""Make the records in results/runs the reference, and write the pages' tables and the picture from them.
 
     python results/excerpts.py [--check]
 
@@ -53,15 +53,8 @@ Lines = Iterator[Sequence[str]]
 
 
 def by_fraction(method: str, preset: str) -> list[str]:
-    """Its scores, and then its number of seeds."""
-    where = {"protocol": "pacs-cross", "preset": preset, "name": method}
-    places = [{**where, "label_fraction": f, "evaluator": e} for f, e in PANELS]
-    return [*(figure(**place) for place in places), seeds(*places)]
-
-
-def untrained(preset: str) -> list[str]:
-    """The same without pretraining: `erm` is `no-pretrain` fine-tuned."""
-    names = {"linear": "no-pretrain", "finetune": "erm"}
+    """Its scores, and then its number of seeds. Fine-tuned, `no-pretrain` is called `erm`."""
+    names = {"linear": method, "finetune": "erm" if method == "no-pretrain" else method}
     where = {"protocol": "pacs-cross", "preset": preset}
     places = [{**where, "name": names[e], "label_fraction": f, "evaluator": e} for f, e in PANELS]
     return [*(figure(**place) for place in places), seeds(*places)]
@@ -76,7 +69,7 @@ def probed(**where: str) -> list[str]:
 def small() -> Lines:
     yield "Encoder", *PERCENTS, "Seeds"
     yield "DiMAE at `small`", *by_fraction("dimae", "small")
-    yield "its initial weights, scored the same way", *untrained("small")
+    yield "its initial weights, scored the same way", *by_fraction("no-pretrain", "small")
     yield "its initial weights, frozen", *probed(preset="small")
 
 
@@ -105,7 +98,7 @@ def table_4() -> Lines:
     ]
     for method in TABLE_4:
         yield label(method), *by_fraction(method, "laptop")[:-1], *(panel[method] for panel in theirs)
-    yield "no pretraining", *untrained("laptop")[:-1], *[""] * 4
+    yield "no pretraining", *by_fraction("no-pretrain", "laptop")[:-1], *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
         for ours, panel in zip((averages(*panel) for panel in PANELS), theirs, strict=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from udg_bench.data.transfer import send
 from udg_bench.engine import driver
@@ -63,6 +64,23 @@ class Device:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.where.type, _HALF.get(self.precision), enabled=self.precision in _HALF)
+
+    @contextmanager
+    def quickest_attention(self) -> Iterator[None]:
+        """On a CPU in bf16, plain matrix products have a far quicker backward pass than torch's fused attention.
+
+        It must cover the backward pass too, in which activation checkpointing computes the attention again.
+        """
+        if self.where.type != "cpu" or self.precision != "bf16":
+            yield
+            return
+        was_allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, it holds on a CPU too
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
 
     def loss_scaler(self) -> torch.amp.GradScaler:
         """Small gradients would round to zero in fp16. In another precision it does nothing."""

@@ -123,6 +123,7 @@ def train(
         seeded(task.seed),
         torch.enable_grad(),
         repeatable(task.device.where),
+        task.device.quickest_attention(),
         differentiating(task.model, group, scaler) as backward,
         signals.Deferred() as held,
     ):

@@ -66,15 +66,12 @@ def probed(**where: str) -> list[str]:
     return [*(figure(**row, label_fraction=fraction) for fraction in FRACTIONS), seeds(row)]
 
 
-def small() -> Lines:
-    yield "Encoder", *PERCENTS, "Seeds"
-    yield "DiMAE at `small`", *by_fraction("dimae", "small")
-    yield "its initial weights, scored the same way", *by_fraction("no-pretrain", "small")
-    yield "its initial weights, frozen", *probed(preset="small")
-
-
 def headline() -> Lines:
-    yield from small()
+    yield "Encoder", *PERCENTS, "Seeds"
+    for method in ("dimae", "mae", "simclr-v2"):
+        yield f"{label(method)} at `small`", *by_fraction(method, "small")
+    yield "their initial weights, scored the same way", *by_fraction("no-pretrain", "small")
+    yield "their initial weights, frozen", *probed(preset="small")
     printed = (published(protocol="pacs-cross", name="DiMAE", label_fraction=f) for f in FRACTIONS)
     yield "DiMAE as published, not measured here", *printed, ""
     yield "its likely initial weights, frozen", *probed(preset="paper", backbone=FROZEN["DeiT-S"])
@@ -90,20 +87,28 @@ def leads() -> Lines:
         yield f"{label(a)} over {label(b)}", *(gap(table, (fraction, "linear"), a, b) for fraction in FRACTIONS)
 
 
-def table_4() -> Lines:
+def table_4(preset: str) -> Lines:
     yield "Method", *PERCENTS, *(f"Published, {percent}" for percent in PERCENTS)
     theirs = [
         {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
         for f in FRACTIONS
     ]
     for method in TABLE_4:
-        yield label(method), *by_fraction(method, "laptop")[:-1], *(panel[method] for panel in theirs)
-    yield "no pretraining", *by_fraction("no-pretrain", "laptop")[:-1], *[""] * 4
+        yield label(method), *by_fraction(method, preset)[:-1], *(panel[method] for panel in theirs)
+    yield "no pretraining", *by_fraction("no-pretrain", preset)[:-1], *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
-        for ours, panel in zip((averages(*panel) for panel in PANELS), theirs, strict=True)
+        for ours, panel in zip((averages(*panel, preset) for panel in PANELS), theirs, strict=True)
     )
     yield "Spearman's correlation of the orders", *(f"{found.statistic:.2f}" for found in agreement), *[""] * 4
+
+
+def table_4_at_small() -> Lines:
+    return table_4("small")
+
+
+def table_4_at_laptop() -> Lines:
+    return table_4("laptop")
 
 
 def frozen() -> Lines:
@@ -155,7 +160,8 @@ def supervised() -> Lines:
 
 
 TABLES = {
-    table.__name__: table for table in (headline, small, frozen, gains_on_sketch, table_4, leads, ideas, supervised)
+    table.__name__: table
+    for table in (headline, frozen, table_4_at_small, gains_on_sketch, table_4_at_laptop, leads, ideas, supervised)
 }
 
 

@@ -9,6 +9,7 @@ cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
 STEPS=(small supervised laptop tuned ideas frozen cross rates control good-weights in-domain ablations)
 SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
+BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
 
@@ -18,6 +19,10 @@ small() {
     run --protocol pacs-cross --preset small --method dimae
     run --protocol pacs-cross --preset small --method erm --fractions 10,100
     run --protocol pacs-cross --preset small --method no-pretrain --evaluator linear --seeds 0,1,2
+    # The baselines train in bf16, which is quick only on a CPU that has its instructions.
+    in_bf16="--protocol pacs-cross --preset small --precision bf16 --method $BASELINES"
+    run $in_bf16 --evaluator linear
+    run $in_bf16
 }
 
 supervised() {

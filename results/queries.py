@@ -103,15 +103,15 @@ def linear_cells(name: str, column: str, where: Row = LAPTOP) -> list[TableCell]
     return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
 
 
-def averages(fraction: float, evaluator: str) -> dict[str, Row]:
-    """The Avg. cell of each whole row at `laptop`."""
-    rows = select(**LAPTOP, label_fraction=fraction, evaluator=evaluator, complete=True)
+def averages(fraction: float, evaluator: str, preset: str) -> dict[str, Row]:
+    """The Avg. cell of each whole row of `pacs-cross`."""
+    rows = select(protocol="pacs-cross", preset=preset, label_fraction=fraction, evaluator=evaluator, complete=True)
     return {row["name"]: row["cells"]["Avg."] for row in rows}
 
 
 def gains(fraction: float) -> dict[str, list[float]]:
     """Each method's linear score minus `no-pretrain`'s, seed by seed, since some seeds draw easier labels."""
-    scores = {method: cell["by_seed"] for method, cell in averages(fraction, "linear").items()}
+    scores = {method: cell["by_seed"] for method, cell in averages(fraction, "linear", "laptop").items()}
     return {method: [own[seed] - scores["no-pretrain"][seed] for seed in own] for method, own in scores.items()}
 
 

@@ -62,3 +62,12 @@ def test_the_image_noise_of_draws_is_that_of_each_images_mean_over_them(cli):
     art = json.loads(cli("compare", "a", "b", "--json").stdout)[0]["differences"][0]
     gaps = 100 * (a[0, 0].mean(axis=0) - b[0, 0].mean(axis=0))
     assert art["interval"] == pytest.approx(stats.norm.interval(0.95, gaps.mean(), stats.sem(gaps, ddof=0)))
+
+
+def test_the_headline_says_when_the_scores_at_hand_lack_the_control(board):
+    save(row("mae", [50, 51]))
+    assert "These scores lack its control" in board()[0]["panels"][0]["headline"]
+    save(row("no-pretrain", [40, 42]))
+    headline = board()[0]["panels"][0]["headline"]
+    assert "9.5 points above no pretraining" in headline
+    assert "lack its control" not in headline

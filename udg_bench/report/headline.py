@@ -119,7 +119,7 @@ def _margin(table: Table, group: Group, entry: Entry, subject: str = "That") -> 
         parts.append(f"{_above(cell.value - table.chance[table.main])} chance")
     sentences = [f"{subject} is {' and '.join(parts)}."] if parts else []
     if not gain and row.method not in CONTROLS:
-        sentences.append("Its control, no-pretrain, has not been scored in the same way.")
+        sentences.append("These scores lack its control, which is no-pretrain scored in the same way.")
     if SAW_TARGET in row.marks:
         sentences.append("Its encoder has seen the target.")
     return " ".join(sentences)

@@ -7,8 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small supervised laptop tuned ideas frozen cross rates control good-weights in-domain ablations)
-SIX=dimae,mae,moco-v3,diul,erm,no-pretrain
+STEPS=(small equal-work in-domain ablations supervised laptop tuned ideas frozen rates control good-weights)
 BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -23,6 +22,28 @@ small() {
     in_bf16="--protocol pacs-cross --preset small --precision bf16 --method $BASELINES"
     run $in_bf16 --evaluator linear
     run $in_bf16
+}
+
+# DiMAE and MAE do this much work in their 300 steps.
+equal-work() {
+    run --protocol pacs-cross --preset small --evaluator linear --set budget.tflop=5.82 \
+        --method simclr-v2,moco-v2,moco-v3,adco,diul,byol
+}
+
+in-domain() {
+    for seed in 0 1 2; do
+        run --protocol pacs-in-domain --preset small --method dimae,mae,moco-v3,no-pretrain --seeds $seed
+    done
+}
+
+# Their control is the probe without pretraining of the step `small`.
+ablations() {
+    for seed in 0 1 2; do
+        for table in decoders augmentation mixing; do
+            run --protocol pacs-ablation-$table --preset small --seeds $seed
+        done
+    done
+    run --protocol pacs-ablation-depth --preset small
 }
 
 supervised() {
@@ -79,12 +100,6 @@ frozen() {
     done
 }
 
-cross() {
-    for seed in 0 1 2; do
-        run --protocol pacs-cross --preset cpu --method $SIX --seeds $seed
-    done
-}
-
 # The development scores that choose each method's encoder_rate at the dinov2 preset.
 # A choice that is not the preset's goes into the method's recipe before `control` runs.
 rates() {
@@ -109,18 +124,6 @@ good-weights() {
     run $on_sketch --method mae
     run $on_sketch --method no-pretrain,dimae,moco-v3 --seeds 0,1,2
     run $on_sketch --method mae --set optimizer.encoder_rate=0.0001 --seeds 1,2
-}
-
-in-domain() {
-    run --protocol pacs-in-domain --preset cpu --method all
-    run --protocol pacs-in-domain --preset cpu --method $SIX --seeds 1,2
-}
-
-ablations() {
-    for table in augmentation mixing decoders depth; do
-        run --protocol pacs-ablation-$table --preset cpu
-    done
-    run --protocol pacs-cross --preset cpu --method no-pretrain --evaluator linear --fractions 100  # their control
 }
 
 if [[ " all ${STEPS[*]} " != *" ${1:-?} "* ]]; then

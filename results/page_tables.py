@@ -1,0 +1,216 @@
+"""The tables of the README and of the pages in results/. Each yields its headings, and then its rows."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from queries import (
+    ABSENT,
+    FRACTIONS,
+    LAPTOP,
+    averages,
+    best_first,
+    figure,
+    gap,
+    label,
+    linear_cells,
+    measured,
+    published,
+    seeds,
+    with_interval,
+)
+from scipy.stats import spearmanr
+
+from udg_bench.report.board import Group, TableCell
+
+PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
+PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
+CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
+FROZEN = {
+    "DeiT-S": "deit_small_patch16_224.fb_in1k",
+    "DeiT-Ti": "deit_tiny_patch16_224.fb_in1k",
+    "ResNet-18": "resnet18.a1_in1k",
+    "ResNet-50": "resnet50.a1_in1k",
+    "DINOv2-S": "vit_w384_d12_h6_p14",
+}
+SMALL = {"protocol": "pacs-cross", "preset": "small"}
+IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
+CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
+DIMAE_TFLOP = 5.82
+WITHOUT_SKETCH = {"protocol": "pacs-cross", "preset": "dinov2", "sources": ["photo", "art_painting", "cartoon"]}
+TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
+TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
+Lines = Iterator[Sequence[str]]
+
+
+def by_fraction(method: str, preset: str) -> list[str]:
+    """Its scores, and then its number of seeds. Fine-tuned, `no-pretrain` is called `erm`."""
+    names = {"linear": method, "finetune": "erm" if method == "no-pretrain" else method}
+    where = {"protocol": "pacs-cross", "preset": preset}
+    places = [{**where, "name": names[e], "label_fraction": f, "evaluator": e} for f, e in PANELS]
+    return [*(figure(**place) for place in places), seeds(*places)]
+
+
+def probed(**where: str) -> list[str]:
+    """The linear probe's scores, and then their number of seeds."""
+    row = {"protocol": "pacs-cross", "name": "no-pretrain", "evaluator": "linear", **where}
+    return [*(figure(**row, label_fraction=fraction) for fraction in FRACTIONS), seeds(row)]
+
+
+def headline() -> Lines:
+    yield "Encoder", *PERCENTS, "Seeds"
+    for method in ("dimae", "mae", "simclr-v2"):
+        yield f"{label(method)} at `small`", *by_fraction(method, "small")
+    yield "their initial weights, scored the same way", *by_fraction("no-pretrain", "small")
+    yield "their initial weights, frozen", *probed(preset="small")
+    printed = (published(protocol="pacs-cross", name="DiMAE", label_fraction=f) for f in FRACTIONS)
+    yield "DiMAE as published, not measured here", *printed, ""
+    yield "its likely initial weights, frozen", *probed(preset="paper", backbone=FROZEN["DeiT-S"])
+
+
+def leads() -> Lines:
+    """Each method of Table 4 over no pretraining, and DiMAE over each of the others."""
+    table, methods = measured(**LAPTOP), [method for method in best_first() if method in TABLE_4]
+    pairs = [(method, "no-pretrain") for method in methods]
+    pairs += [("dimae", other) for other in methods if other != "dimae"]
+    yield "Difference", *PERCENTS
+    for a, b in pairs:
+        yield f"{label(a)} over {label(b)}", *(gap(table, (fraction, "linear"), a, b) for fraction in FRACTIONS)
+
+
+def table_4(preset: str) -> Lines:
+    yield "Method", *PERCENTS, *(f"Published, {percent}" for percent in PERCENTS)
+    theirs = [
+        {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
+        for f in FRACTIONS
+    ]
+    for method in TABLE_4:
+        yield label(method), *by_fraction(method, preset)[:-1], *(panel[method] for panel in theirs)
+    yield "no pretraining", *by_fraction("no-pretrain", preset)[:-1], *[""] * 4
+    agreement = (
+        spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
+        for ours, panel in zip((averages(*panel, preset) for panel in PANELS), theirs, strict=True)
+    )
+    yield "Spearman's correlation of the orders", *(f"{found.statistic:.2f}" for found in agreement), *[""] * 4
+
+
+def table_4_at_small() -> Lines:
+    return table_4("small")
+
+
+def table_4_at_laptop() -> Lines:
+    return table_4("laptop")
+
+
+def frozen() -> Lines:
+    yield "Weights", *PERCENTS, "Seeds"
+    for name, backbone in FROZEN.items():
+        yield name, *probed(preset="paper", backbone=backbone)
+    few = probed(preset="paper", backbone=FROZEN["DeiT-S"], name="no-pretrain [labels.split=val]")
+    yield "DeiT-S, with labels from the validation split", *few
+
+
+def equal_work() -> Lines:
+    """The probe's gain over no pretraining, when each method gets the work that DiMAE does in its 300 steps."""
+    yield "Method", "Steps", "Gain at 1%", "Gain at 5%"
+    names = {"dimae": "dimae", "mae": "mae"}
+    names |= {method: f"{method} [budget.tflop={DIMAE_TFLOP}]" for method in CONTRASTIVE}
+    for method, name in names.items():
+        cells = linear_cells(name, "sketch", SMALL)
+        steps = cells[0].records[0].pretraining.steps
+        own = (figure("Gain", **SMALL, name=name, label_fraction=f, evaluator="linear") for f in (0.01, 0.05))
+        yield label(method), str(steps), *own
+
+
+def in_domain() -> Lines:
+    table = measured(**IN_DOMAIN)
+    others = ("no-pretrain", "dimae")
+    yield "Method", "Accuracy", "Seeds", "Over no pretraining", "Over `dimae`", "Published"
+    for method, name in {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3", "no-pretrain": ""}.items():
+        row = {**IN_DOMAIN, "name": method}
+        gaps = ("" if method == other else gap(table, (1.0, "linear"), method, other) for other in others)
+        yield label(method), figure(**row), seeds(row), *gaps, published(protocol="pacs-in-domain", name=name)
+
+
+def ablated(kind: str, preset: str) -> Group:
+    (group,) = measured(f"pacs-ablation-{kind}", preset).panels[0].groups
+    return group
+
+
+def one_idea_changed(preset: str) -> dict[str, TableCell]:
+    mixes = ablated("augmentation", preset)
+    cells = dict(mixes.rows[0].cells)
+    for row in ablated("decoders", preset).rows:
+        cells[f"{row.name}, single decoder"] = row.cells["Single decoder"]
+    cells["no pretraining"] = mixes.control
+    return cells
+
+
+def beside_dimae(name: str, cells: dict[str, TableCell]) -> tuple[str, str]:
+    """The setting's accuracy, and its gap to DiMAE as the paper has it."""
+    if name not in cells:
+        return ABSENT, ""
+    accuracy = cells[name].summary.text()
+    if name == "CP-StyleMix":
+        return accuracy, ""
+    found = cells[name].minus(cells["CP-StyleMix"])
+    return accuracy, with_interval(found.seeds.mean, found.interval())
+
+
+def ideas() -> Lines:
+    one_style = {row.name: row.cells["Top-1"] for row in ablated("mixing", "small").rows}
+    small, laptop = one_style | one_idea_changed("small"), one_idea_changed("laptop")
+    yield "Setting", "At `small`", "Against CP-StyleMix", "At `laptop`", "Against CP-StyleMix"
+    for name in small:
+        yield name, *beside_dimae(name, small), *beside_dimae(name, laptop)
+
+
+def depth() -> Lines:
+    rows = ablated("depth", "small").rows
+    yield "Blocks in a decoder", *(row.name for row in rows)
+    for heading, column in {"One decoder": "Single decoder", "A decoder for each domain": "Multi decoders"}.items():
+        yield heading, *(row.cells[column].summary.text() for row in rows)
+
+
+def chosen(method: str) -> str:
+    """The row at `dinov2` whose first seed is best on the sources' validation images, over all fractions."""
+
+    def on_sources(name: str) -> float:
+        cells = linear_cells(name, "sketch", WITHOUT_SKETCH)
+        return fmean(record.source_val_accuracy for cell in cells for record in cell.records if record.seed == 0)
+
+    return max(sorted({row.name for row in measured(**WITHOUT_SKETCH).rows if row.method == method}), key=on_sources)
+
+
+def gains_on_sketch() -> Lines:
+    yield "Method", *PERCENTS, "Seeds"
+    table = measured(**WITHOUT_SKETCH)
+    for method in CONTROLLED:
+        cells = linear_cells(chosen(method), "sketch", WITHOUT_SKETCH)
+        yield label(method), *(cell.summary.text() for cell in cells), str(cells[0].summary.n)
+    for method in CONTROLLED[1:]:
+        found = (gap(table, (fraction, "linear"), chosen(method), "no-pretrain") for fraction in FRACTIONS)
+        yield f"{label(method)} over `no-pretrain`", *found, ""
+
+
+def supervised() -> Lines:
+    columns = {"Art": "art_painting", "Cartoon": "cartoon", "Photo": "photo", "Sketch": "sketch", "Avg.": "Avg."}
+    yield "Measured", *columns
+    yield "`erm`", *(figure(column, protocol="pacs-supervised", name="erm") for column in columns.values())
+
+
+TABLES = {
+    table.__name__: table
+    for table in (
+        headline,
+        frozen,
+        table_4_at_small,
+        equal_work,
+        gains_on_sketch,
+        table_4_at_laptop,
+        leads,
+        in_domain,
+        ideas,
+        depth,
+        supervised,
+    )
+}

@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small equal-work in-domain ablations supervised laptop tuned ideas frozen rates control good-weights)
+STEPS=(small equal-work length in-domain ablations supervised laptop tuned ideas frozen rates control good-weights)
 BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -28,6 +28,12 @@ small() {
 equal-work() {
     run --protocol pacs-cross --preset small --evaluator linear --set budget.tflop=5.82 \
         --method simclr-v2,moco-v2,moco-v3,adco,diul,byol
+}
+
+# The encoder is frozen for the first half of the steps, so an earlier score would be the control's.
+length() {
+    run --protocol pacs-cross --preset small --targets sketch --evaluator linear --method dimae,mae \
+        --set budget.steps=2400 --score-at 75
 }
 
 in-domain() {

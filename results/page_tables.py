@@ -16,13 +16,11 @@ from queries import (
     measured,
     published,
     seeds,
-    select,
     with_interval,
 )
 from scipy.stats import spearmanr
 
 from udg_bench.report.board import Group, TableCell
-from udg_bench.report.stats import number
 
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
@@ -125,15 +123,14 @@ def equal_work() -> Lines:
 
 def length() -> Lines:
     """The probe on sketch with seed 0, along a pretraining of eight times the preset's steps."""
-    rows = [("no-pretrain", "0", "no-pretrain")]
+    rows = [("no-pretrain", "0", "no-pretrain [budget.steps=2400]")]
     for method in ("dimae", "mae"):
         name = f"{method} [budget.steps=2400]"
         rows += [(method, "1,800", f"{name}, after 75% of the pretraining"), (method, "2,400", name)]
     yield "Method", "Steps", *PERCENTS
     for method, steps, name in rows:
-        places = ({**SMALL, "name": name, "label_fraction": f, "evaluator": "linear"} for f in FRACTIONS)
-        cells = (select(**place)[0]["cells"]["sketch"] for place in places)
-        yield label(method), steps, *(number(cell["by_seed"]["0"]) for cell in cells)
+        own = (figure("sketch", **SMALL, name=name, label_fraction=f, evaluator="linear") for f in FRACTIONS)
+        yield label(method), steps, *own
 
 
 def in_domain() -> Lines:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,24 @@ def test_the_means_interval_covers_the_images_of_every_data_set(board):
         save([one | {"test_sha256": one["protocol"] + one["target"]} for one in records])
     cell = groups(board(BOTH))[0]["a"]["cells"]["Mean"]
     assert cell["high"] - 50 == pytest.approx(stats.norm.ppf(0.975) * 50 / np.sqrt(400))
+
+
+def test_the_printed_command_runs_a_row_on_the_data_set_that_it_lacks(cli, records, board, tiny, monkeypatch):
+    monkeypatch.setenv("UDG_BENCH_DATA", str(tiny))
+    Path("inked.toml").write_text('targets = ["ink"]')
+    Path("lit.toml").write_text('targets = ["neon"]')
+    shared = ("--results=r", "--evaluator=knn", "--fractions=50,100", "--seeds=1", "--set=budget.steps=2")
+    records("--protocol=inked.toml", "--method=mae", "--set=mask_ratio=0.5", *shared)
+    records("--protocol=lit.toml", "--method=no-pretrain", *shared)
+    both = ("--results=r", "--average=inked,lit")
+    commands = board(*both)[0]["commands"]
+    assert len(commands) == 2  # each has both fractions
+    for command in commands:
+        assert cli.verbatim(*shlex.split(command)[1:]).exit_code == 0
+    (table,) = board(*both)
+    assert table["commands"] == []
+    seeds = [list(own["cells"]["Mean"]["by_seed"]) for rows in groups([table]) for own in rows.values()]
+    assert seeds == [["1"]] * 4
 
 
 def test_what_cannot_be_averaged(cli):

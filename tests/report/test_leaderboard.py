@@ -59,6 +59,24 @@ def test_a_row_with_a_hole_has_no_average_no_rank_and_no_mark(board):
     ]
 
 
+def test_holes_share_a_command_only_if_they_lack_the_same_cells(board):
+    save(row("a", [50], fraction=0.005)[:1], row("a", [50], fraction=0.1)[:1], row("a", [50], fraction=1.0)[1:])
+    assert [command.partition("--fractions ")[2] for command in board()[0]["commands"]] == [
+        "0.5%,10 --targets photo --seeds 0 --missing",
+        "100 --targets art --seeds 0 --missing",
+    ]
+
+
+def test_a_table_says_where_its_pretrainings_differ_in_precision(board):
+    def trained(precision, steps=2):
+        return {"pretraining": SAMPLE["pretraining"] | {"precision": precision, "steps": steps}}
+
+    save(row("a", [50], **trained("bf16")), row("no-pretrain", [40], **trained("float32", steps=0)))
+    assert "precision" not in str(board()[0]["notes"])
+    save(row("a", [0, 52], **trained("float32"))[2:], row("b", [30], **trained("float32")))
+    assert "The pretrainings differ in precision: bf16 in a; float32 in a and b." in board()[0]["notes"]
+
+
 @pytest.mark.parametrize(
     "options",
     [

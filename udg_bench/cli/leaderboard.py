@@ -68,7 +68,7 @@ class _Records:
 
         tables = selection.choose_tables(self._tabulator.tables(), choice)
         if choice.average:
-            tables = over_data_sets(tables, selection.protocol_names(choice))
+            tables = over_data_sets(tables, selection.protocol_names(choice), self._named)
         if choice.published:
             add_published(tables, all_published(self._folders), selection.protocol_names(choice))
         choice = replace(choice, rename=choice.rename | selection.renames(rename, tables))

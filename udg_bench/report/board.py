@@ -10,6 +10,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
+from udg_bench.report.holes import Hole, fill_commands
 from udg_bench.report.row_identity import Result, grouped
 from udg_bench.report.stats import ACCURACY, DIFFERENCE, Estimate, ImageNoise, Interval, Scoring, Summary
 from udg_bench.report.titles import backbone_title, init_title
@@ -124,7 +125,7 @@ class Row:
     complete: bool = True
     results: list[Result] = field(default_factory=list)  # none if it is published, or has not been run
     replaced: int = 0  # records that newer ones stand in for
-    commands: list[str] = field(default_factory=list)  # that fill its holes
+    holes: list[Hole] = field(default_factory=list)
     title: str = ""  # what readers see; without one, its name
     goes_by_title: bool = False  # commands may choose it by its title too
     named_by: Result | None = None  # see `plainest`
@@ -314,7 +315,7 @@ class Table:
     @property
     def commands(self) -> list[str]:
         """That fill its holes."""
-        return list(dict.fromkeys(command for row in self.rows for command in row.commands))
+        return fill_commands(hole for row in self.rows for hole in row.holes)
 
     @property
     def every_column(self) -> list[str]:

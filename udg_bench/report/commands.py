@@ -1,8 +1,8 @@
-"""The `run` command that fills a hole in a row, or reproduces one of its cells."""
+"""The `run` command that gives a row of a table."""
 
 import json
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, get_type_hints
 
@@ -117,18 +117,23 @@ def _percent(fraction: float) -> str:
     return f"{number}%" if fraction < 0.01 else number
 
 
-def _domain_lists(names: Sequence[str], record: Record) -> list[str]:
+def domain_lists(names: Sequence[str], record: Record) -> list[str]:
     """One list, unless a domain of the data set has a comma in its name. Then each takes an option of its own."""
     if any("," in name for name in (*names, *record.sources, record.target)):
         return list(names)
     return [",".join(names)]
 
 
-def row_command(result: Result, method: str = "") -> str:
-    """Without its targets and seeds, or for another `method` beside it. Records hold no paths, only files' names."""
+def row_command(result: Result, method: str = "", fractions: Sequence[float] | None = None) -> str:
+    """Without its targets and seeds. `method` and `fractions` replace the result's own.
+
+    Records hold no paths, only files' names.
+    """
     record, changes = result.record, result.variant | _departures(result)
     changes = {key: value for key, value in changes.items() if not (method and key.startswith(_RECIPE))}
     protocol = record.protocol if record.protocol in _shipped_protocols() else f"{record.protocol}.toml"
+    if fractions is None:
+        fractions = [record.label_fraction] if record.label_fraction else []
     backbone, init = (changes.pop(key, None) for key in NAMED_IN_COLUMNS)
     if record.at_own_size:
         changes.pop("backbone.image_size", None)
@@ -141,14 +146,14 @@ def row_command(result: Result, method: str = "") -> str:
         ("preset", record.preset),
         ("backbone", backbone and record.backbone),
         ("init", init and (weights_file(record.init) or record.init)),
-        *(("sources", record.sources_chosen and text) for text in _domain_lists(record.sources, record)),
+        *(("sources", record.sources_chosen and text) for text in domain_lists(record.sources, record)),
         ("pretrain-data", record.pretrain_data and record.pretrain_data.name),
         *(("set", f"{key}={_assigned(value)}") for key, value in changes.items()),
         ("score-at", record.progress < 100 and record.progress),
         ("tune", record.tuning and record.tuning.trials),
         ("select", record.tuning and record.tuning.rule),
         ("evaluator", record.evaluator),
-        ("fractions", record.label_fraction and _percent(record.label_fraction)),
+        ("fractions", ",".join(map(_percent, fractions))),
         ("shots", record.shots),
         ("labels", record.label_list and record.label_list.name),
     ]
@@ -158,16 +163,3 @@ def row_command(result: Result, method: str = "") -> str:
     if record.target_seen:
         words.append("--allow-seen-target")
     return shlex.join(["udg-bench", "run", *words])
-
-
-def run_command(
-    result: Result, targets: Sequence[str], seeds: Collection[int], results: str, missing: bool, method: str = ""
-) -> str:
-    """Empty if there is an `obstacle`."""
-    words = [word for text in _domain_lists(targets, result.record) for word in ("--targets", text)]
-    words += ["--seeds", ",".join(map(str, sorted(seeds)))]
-    if results:
-        words += ["--results", results]
-    if missing:
-        words.append("--missing")
-    return "" if obstacle(result.record) else f"{row_command(result, method)} {shlex.join(words)}"

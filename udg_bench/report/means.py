@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from udg_bench.errors import UserError, listing
 from udg_bench.report.board import DATA_SETS, GAIN, LABELS, MEAN, Group, Panel, Row, Table, TableCell
+from udg_bench.report.holes import Hole
 from udg_bench.report.notes import marks
-from udg_bench.report.row_identity import grouped
+from udg_bench.report.row_identity import Result, grouped
 from udg_bench.report.row_names import allow_titles, name_rows
 from udg_bench.report.words import enumerated
 
@@ -26,7 +27,7 @@ class _Part(NamedTuple):
     score: TableCell | None  # none if the row has a hole
 
 
-def over_data_sets(tables: Sequence[Table], protocols: Sequence[str]) -> list[Table]:
+def over_data_sets(tables: Sequence[Table], protocols: Sequence[str], results: str) -> list[Table]:
     """A table for each preset at which all these protocols were run, with their own sources and labels."""
     usable = [table for name in protocols for table in tables if table.protocol == name and table.is_as_published]
     for table in usable:
@@ -40,14 +41,14 @@ def over_data_sets(tables: Sequence[Table], protocols: Sequence[str]) -> list[Ta
         raise UserError(
             f"--average needs records of each protocol at one preset, without --sources or --labels:{found}"
         )
-    means = [_of_data_sets(own) for own in whole if len(own) > 1]
+    means = [_of_data_sets(own, results) for own in whole if len(own) > 1]
     if not means:
         raise UserError("--average takes two or more protocols, such as pacs-cross,office-31-cross.")
     allow_titles(means)
     return means
 
 
-def _of_data_sets(tables: Sequence[Table]) -> Table:
+def _of_data_sets(tables: Sequence[Table], results: str) -> Table:
     for versions in grouped(tables, lambda table: (table.protocol, table.data_name)):
         if len(versions) > 1:
             raise UserError(
@@ -64,8 +65,23 @@ def _of_data_sets(tables: Sequence[Table]) -> Table:
         groups = _groups({table.task: (table, panel) for table, panel in alike}, mean.targets)
         mean.panels.append(replace(alike[0][1], groups=groups))
     mean.panels.sort(key=lambda panel: panel.order)
+    for row in mean.rows:
+        row.holes += [_not_run_on(table, row, results) for table in tables if table.task not in row.parts]
     name_rows(mean)
     return mean
+
+
+def _not_run_on(table: Table, row: Row, results: str) -> Hole:
+    """The row's own settings and seeds, on the data set of a table that lacks it."""
+    there = next(result.record for other in table.rows for result in other.results)
+    of_data_set = {
+        "protocol": there.protocol,
+        "protocol_definition": there.protocol_definition,
+        "n_skipped": there.n_skipped,
+        "target_seen": None,
+    }
+    like = Result(row.plainest.record.model_copy(update=of_data_set))
+    return Hole(like, table.targets, row.seeds, results, missing=False)
 
 
 def usual_amounts(table: Table) -> Iterator[list[Panel]]:
@@ -138,7 +154,7 @@ def _row(parts: Sequence[_Part], columns: Sequence[str]) -> Row:
         complete=bool(seeds),
         results=results,
         replaced=sum(part.row.replaced for part in parts),
-        commands=[command for part in parts for command in part.row.commands],
+        holes=[hole for part in parts for hole in part.row.holes],
         parts={part.column: part.row for part in parts},
     )
     if seeds:

@@ -113,7 +113,20 @@ def row_notes(rows: Sequence[Row]) -> Iterator[str]:
     if any(row.progress != 100 for row in rows):
         yield "A score from within a pretraining is not that of a shorter run: the learning rate had not come down."
     yield from _caveats([result.record for row in rows for result in row.results])
+    yield from _precisions(rows)
     yield from search_notes(rows)
+
+
+def _precisions(rows: Sequence[Row]) -> Iterator[str]:
+    """Precisions share rows and groups, so only this note shows that they differ."""
+    titles: dict[str, list[str]] = {}
+    for row in rows:
+        for result in row.results:
+            if result.record.pretraining.steps:
+                titles.setdefault(result.record.pretraining.precision, []).append(row.title)
+    if len(titles) > 1:
+        parts = [f"{precision} in {enumerated(sorted(set(titles[precision])), 12)}" for precision in sorted(titles)]
+        yield f"The pretrainings differ in precision: {'; '.join(parts)}."
 
 
 def _draws(records: Sequence[Record]) -> Iterator[str]:

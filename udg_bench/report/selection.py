@@ -12,7 +12,8 @@ from udg_bench.config import Count, build, read_recipe
 from udg_bench.errors import UserError, unknown
 from udg_bench.recipes import Percent
 from udg_bench.report.board import EVALUATORS, Group, Panel, Row, Table
-from udg_bench.report.commands import is_shipped, run_command, weights_file
+from udg_bench.report.commands import is_shipped, weights_file
+from udg_bench.report.holes import Hole
 from udg_bench.report.notes import table_notes
 from udg_bench.report.ranking import rank
 from udg_bench.report.reference import REFERENCE
@@ -201,7 +202,7 @@ def _not_run(method: str, beside: Row, table: Table, results: str) -> Row:
     runs = [part for part in beside.parts.values() if part.complete] if table.mean_over else [beside]
     for run in runs:
         targets = list(dict.fromkeys(result.target for result in run.results)) if table.mean_over else table.targets
-        row.commands += filter(None, [run_command(run.results[0], targets, run.seeds, results, True, method)])
+        row.holes.append(Hole(run.results[0], targets, run.seeds, results, missing=True, method=method))
     return row
 
 

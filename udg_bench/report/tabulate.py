@@ -6,7 +6,7 @@ from typing import Any
 
 from udg_bench.report.board import GAIN, Group, Panel, Row, Table, TableCell
 from udg_bench.report.columns import Pooling, chances, pool, poolings, shares, targets_of
-from udg_bench.report.commands import run_command
+from udg_bench.report.holes import Hole
 from udg_bench.report.notes import marks
 from udg_bench.report.reference import ID_LENGTH
 from udg_bench.report.row_identity import CONTROLS, Result, grouped, share_searches
@@ -102,7 +102,7 @@ class Tabulator:
         }
         for targets in grouped(filter(lacking.get, table.targets), lacking.get):
             row.complete = False
-            row.commands += self._fill_command(row.results[0], targets, lacking[targets[0]])
+            row.holes.append(self._hole(row.results[0], targets, lacking[targets[0]]))
         for of_seed in grouped(results, lambda result: result.seed) if row.complete else []:
             records = [result.record for result in of_seed]
             for column, pooling in pooled.items():
@@ -125,10 +125,10 @@ class Tabulator:
         found = (result.control_among(self._controls.get(result.exam, ())) for result in results)
         return [control.record for control in found if control]
 
-    def _fill_command(self, result: Result, targets: Sequence[str], seeds: Collection[int]) -> list[str]:
+    def _hole(self, result: Result, targets: Sequence[str], seeds: Collection[int]) -> Hole:
         """`--missing` would take a reference record for the one that a user's row lacks."""
         missing = result.reference or result.table not in self._with_reference
-        return list(filter(None, [run_command(result, targets, seeds, self._results, missing)]))
+        return Hole(result, targets, seeds, self._results, missing)
 
     def _fill_grids(self, table: Table, results: list[Result]) -> None:
         first = results[0].record
@@ -168,7 +168,8 @@ class Tabulator:
             for result in own:
                 _add(row, across[result.place[1]], result.record.accuracy, [result.record], {result.target: 1})
             if len(own) < len(across) * len(seeds):
-                row.complete, row.commands = False, self._fill_command(results[0], [results[0].target], seeds)
+                row.complete = False
+                row.holes = [self._hole(results[0], [results[0].target], seeds)]
             rows.append(row)
         return rows
 

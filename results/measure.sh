@@ -7,9 +7,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small equal-work length in-domain ablations supervised laptop tuned ideas frozen rates control good-weights)
+STEPS=(small equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
 BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
+WITH_THREE_SEEDS=simclr-v2,moco-v2,dimae,mae
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
 
 run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
@@ -22,6 +23,9 @@ small() {
     in_bf16="--protocol pacs-cross --preset small --precision bf16 --method $BASELINES"
     run $in_bf16 --evaluator linear
     run $in_bf16
+    for seed in 0 1 2; do
+        run --protocol pacs-cross --preset small --method $WITH_THREE_SEEDS --evaluator linear --seeds $seed
+    done
 }
 
 # DiMAE and MAE do this much work in their 300 steps.
@@ -50,6 +54,11 @@ ablations() {
         done
     done
     run --protocol pacs-ablation-depth --preset small
+}
+
+# Office-31 has no download, so --data must name a folder that holds it.
+office-31() {
+    run --protocol office-31-cross --preset small --method $WITH_THREE_SEEDS,no-pretrain --evaluator linear
 }
 
 supervised() {
@@ -104,32 +113,6 @@ frozen() {
     for backbone in deit_small_patch16_224.fb_in1k resnet18.a1_in1k; do
         run $probe --backbone $backbone --set labels.split=val
     done
-}
-
-# The development scores that choose each method's encoder_rate at the dinov2 preset.
-# A choice that is not the preset's goes into the method's recipe before `control` runs.
-rates() {
-    run --protocol pacs-dev --preset dinov2 --method no-pretrain
-    for rate in 0.001 0.01 0.1; do
-        run --protocol pacs-dev --preset dinov2 --method dimae,mae,moco-v3 --set optimizer.encoder_rate=$rate
-    done
-}
-
-control() {
-    for pooling in "" "--set backbone.scored_pooling=mean"; do
-        run --protocol pacs-cross --preset dinov2 --method dimae,mae,moco-v3,no-pretrain --evaluator linear $pooling
-    done
-}
-
-# Each method tries its encoder_rate, a tenth of it and ten times it. The rate with the best accuracy on the sources'
-# validation images gets two more seeds. Naming the sources gives these rows a table of their own.
-good-weights() {
-    on_sketch="--protocol pacs-cross --preset dinov2 --evaluator linear --sources photo,art_painting,cartoon"
-    for rate in 0.0001 0.01; do run $on_sketch --method dimae,mae --set optimizer.encoder_rate=$rate; done
-    for rate in 0.01 1; do run $on_sketch --method moco-v3 --set optimizer.encoder_rate=$rate; done
-    run $on_sketch --method mae
-    run $on_sketch --method no-pretrain,dimae,moco-v3 --seeds 0,1,2
-    run $on_sketch --method mae --set optimizer.encoder_rate=0.0001 --seeds 1,2
 }
 
 if [[ " all ${STEPS[*]} " != *" ${1:-?} "* ]]; then

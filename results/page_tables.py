@@ -1,12 +1,11 @@
 """The tables of the README and of the pages in results/. Each yields its headings, and then its rows."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
 from queries import (
     ABSENT,
+    AVERAGED,
     FRACTIONS,
-    LAPTOP,
     averages,
     best_first,
     figure,
@@ -24,7 +23,6 @@ from udg_bench.report.board import Group, TableCell
 
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
-CONTROLLED = ("no-pretrain", "dimae", "mae", "moco-v3")
 FROZEN = {
     "DeiT-S": "deit_small_patch16_224.fb_in1k",
     "DeiT-Ti": "deit_tiny_patch16_224.fb_in1k",
@@ -36,7 +34,7 @@ SMALL = {"protocol": "pacs-cross", "preset": "small"}
 IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
 CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
 DIMAE_TFLOP = 5.82
-WITHOUT_SKETCH = {"protocol": "pacs-cross", "preset": "dinov2", "sources": ["photo", "art_painting", "cartoon"]}
+WITH_THREE_SEEDS = ("simclr-v2", "moco-v2", "dimae", "mae")
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
 Lines = Iterator[Sequence[str]]
@@ -67,14 +65,22 @@ def headline() -> Lines:
     yield "its likely initial weights, frozen", *probed(preset="paper", backbone=FROZEN["DeiT-S"])
 
 
-def leads() -> Lines:
-    """Each method of Table 4 over no pretraining, and DiMAE over each of the others."""
-    table, methods = measured(**LAPTOP), [method for method in best_first() if method in TABLE_4]
+def leads(preset: str, methods: Sequence[str]) -> Lines:
+    """Each method over no pretraining, and DiMAE over each of the others."""
+    table = measured("pacs-cross", preset)
     pairs = [(method, "no-pretrain") for method in methods]
     pairs += [("dimae", other) for other in methods if other != "dimae"]
     yield "Difference", *PERCENTS
     for a, b in pairs:
         yield f"{label(a)} over {label(b)}", *(gap(table, (fraction, "linear"), a, b) for fraction in FRACTIONS)
+
+
+def leads_at_small() -> Lines:
+    return leads("small", WITH_THREE_SEEDS)
+
+
+def leads_at_laptop() -> Lines:
+    return leads("laptop", [method for method in best_first() if method in TABLE_4])
 
 
 def table_4(preset: str) -> Lines:
@@ -183,25 +189,13 @@ def depth() -> Lines:
         yield heading, *(row.cells[column].summary.text() for row in rows)
 
 
-def chosen(method: str) -> str:
-    """The row at `dinov2` whose first seed is best on the sources' validation images, over all fractions."""
-
-    def on_sources(name: str) -> float:
-        cells = linear_cells(name, "sketch", WITHOUT_SKETCH)
-        return fmean(record.source_val_accuracy for cell in cells for record in cell.records if record.seed == 0)
-
-    return max(sorted({row.name for row in measured(**WITHOUT_SKETCH).rows if row.method == method}), key=on_sources)
-
-
-def gains_on_sketch() -> Lines:
-    yield "Method", *PERCENTS, "Seeds"
-    table = measured(**WITHOUT_SKETCH)
-    for method in CONTROLLED:
-        cells = linear_cells(chosen(method), "sketch", WITHOUT_SKETCH)
-        yield label(method), *(cell.summary.text() for cell in cells), str(cells[0].summary.n)
-    for method in CONTROLLED[1:]:
-        found = (gap(table, (fraction, "linear"), chosen(method), "no-pretrain") for fraction in FRACTIONS)
-        yield f"{label(method)} over `no-pretrain`", *found, ""
+def office_31() -> Lines:
+    """The probe, and its mean with PACS's as `leaderboard --average` gives it."""
+    yield "Method", *PERCENTS, "With PACS, 1%", "With PACS, 100%", "Seeds"
+    for method in (*WITH_THREE_SEEDS, "no-pretrain"):
+        both = {"protocol": ",".join(AVERAGED), "name": method, "evaluator": "linear"}
+        *scores, count = probed(protocol="office-31-cross", preset="small", name=method)
+        yield label(method), *scores, *(figure("Mean", **both, label_fraction=f) for f in (0.01, 1.0)), count
 
 
 def supervised() -> Lines:
@@ -217,9 +211,10 @@ TABLES = {
         frozen,
         table_4_at_small,
         equal_work,
-        gains_on_sketch,
+        leads_at_small,
+        office_31,
         table_4_at_laptop,
-        leads,
+        leads_at_laptop,
         length,
         in_domain,
         ideas,

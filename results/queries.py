@@ -9,14 +9,15 @@ from typing import Any
 from udg_bench.report.board import Table, TableCell
 from udg_bench.report.compare import compare
 from udg_bench.report.formats import render
+from udg_bench.report.means import over_data_sets
 from udg_bench.report.published import add_published, all_published
 from udg_bench.report.stats import Interval, Summary, number
 from udg_bench.report.tabulate import Tabulator
 from udg_bench.store.results import Results
 
 HERE = Path(__file__).resolve().parent
-LAPTOP = {"protocol": "pacs-cross", "preset": "laptop"}
 FRACTIONS = (0.01, 0.05, 0.1, 1.0)
+AVERAGED = ("pacs-cross", "office-31-cross")
 ABSENT = "not run"
 Row = dict[str, Any]
 
@@ -29,7 +30,7 @@ add_published(BOARD, all_published([HERE]), ())
 
 
 def read_rows() -> list[Row]:
-    tables = json.loads(render([table for table in BOARD if not table.sources], "json"))["tables"]
+    tables = json.loads(render([*BOARD, *over_data_sets(BOARD, AVERAGED, "")], "json"))["tables"]
     return [
         {**table, **panel, **group, **row}
         for table in tables
@@ -42,11 +43,9 @@ def read_rows() -> list[Row]:
 ROWS = read_rows()
 
 
-def measured(protocol: str, preset: str, sources: list[str] | None = None) -> Table:
+def measured(protocol: str, preset: str) -> Table:
     """For what the leaderboard's JSON lacks: records, and paired differences."""
-    (table,) = (
-        table for table in BOARD if (table.protocol, table.preset, table.sources) == (protocol, preset, sources)
-    )
+    (table,) = (table for table in BOARD if (table.protocol, table.preset) == (protocol, preset))
     return table
 
 
@@ -97,7 +96,7 @@ def with_interval(difference: float, interval: Interval | None) -> str:
     return f"{text if low <= 0 <= high else f'**{text}**'} ± {(high - low) / 2:.1f}"
 
 
-def linear_cells(name: str, column: str, where: Row = LAPTOP) -> list[TableCell]:
+def linear_cells(name: str, column: str, where: Row) -> list[TableCell]:
     """A row's cell at each fraction."""
     panels = [panel for panel in measured(**where).panels if panel.evaluator == "linear"]
     return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]

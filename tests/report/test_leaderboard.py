@@ -67,6 +67,13 @@ def test_holes_share_a_command_only_if_they_lack_the_same_cells(board):
     ]
 
 
+def test_a_table_says_where_a_fraction_is_only_one_label_of_each_class(board):
+    save(row("a", [50], fraction=0.05, n_classes=31, n_labeled=40))
+    assert "rounded up" not in str(board()[0]["notes"])
+    save(row("a", [40], fraction=0.01, n_classes=31, n_labeled=31))
+    assert "each class and source: 31 labels at 1%." in str(board()[0]["notes"])
+
+
 def test_a_table_says_where_its_pretrainings_differ_in_precision(board):
     def trained(precision, steps=2):
         return {"pretraining": SAMPLE["pretraining"] | {"precision": precision, "steps": steps}}

@@ -109,10 +109,12 @@ def score_notes(table: Table) -> Iterator[str]:
 def row_notes(rows: Sequence[Row]) -> Iterator[str]:
     """The notes that go with these measured rows, in whichever table they stand."""
     yield from (f"{mark} {text}" for mark, text in _FOOTNOTES.items() if any(mark in row.marks for row in rows))
-    yield from _draws([result.record for row in rows for result in row.results])
+    records = [result.record for row in rows for result in row.results]
+    yield from _draws(records)
+    yield from _fewest_labels(records)
     if any(row.progress != 100 for row in rows):
         yield "A score from within a pretraining is not that of a shorter run: the learning rate had not come down."
-    yield from _caveats([result.record for row in rows for result in row.results])
+    yield from _caveats(records)
     yield from _precisions(rows)
     yield from search_notes(rows)
 
@@ -134,6 +136,18 @@ def _draws(records: Sequence[Record]) -> Iterator[str]:
     if counts:
         draws = " or ".join(map(str, counts))
         yield f"Where a frozen encoder gets only some of the labels, a seed's score is the mean over {draws} draws."
+
+
+def _fewest_labels(records: Sequence[Record]) -> Iterator[str]:
+    """Small classes get far more labels than the fraction in the heading says."""
+    counts: dict[float, set[int]] = {}
+    for record in records:
+        fraction = record.label_fraction
+        if fraction and fraction < 1 and record.n_labeled == record.n_classes * len(record.sources):
+            counts.setdefault(fraction, set()).add(record.n_labeled)
+    if counts:
+        parts = [f"{' or '.join(map(str, sorted(counts[f])))} labels at {100 * f:g}%" for f in sorted(counts)]
+        yield f"A fraction is rounded up, so some scores have one label of each class and source: {enumerated(parts)}."
 
 
 def _chance(table: Table) -> Iterator[str]:

@@ -17,5 +17,9 @@ DATASET = Definition(
     aliases={"backpack": "back_pack"},
     citation="Saenko et al., Adapting Visual Category Models to New Domains, ECCV 2010",
     terms="no licence is known to us; see the authors' page",
+    remark=(
+        "Office-31's dslr and webcam show the same objects through two cameras. With either as the target, the "
+        "sources hold other photographs of the objects that are scored."
+    ),
     origin="https://people.eecs.berkeley.edu/~jhoffman/domainadapt/",
 )

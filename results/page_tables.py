@@ -20,6 +20,7 @@ from queries import (
 from scipy.stats import spearmanr
 
 from udg_bench.report.board import Group, TableCell
+from udg_bench.report.stats import number
 
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
@@ -116,15 +117,15 @@ def frozen() -> Lines:
 
 
 def equal_work() -> Lines:
-    """The probe's gain over no pretraining, when each method gets the work that DiMAE does in its 300 steps."""
+    """The probe's gain over no pretraining with seed 0, when each method gets the work of DiMAE's 300 steps."""
     yield "Method", "Steps", "Gain at 1%", "Gain at 5%"
     names = {"dimae": "dimae", "mae": "mae"}
     names |= {method: f"{method} [budget.tflop={DIMAE_TFLOP}]" for method in CONTRASTIVE}
     for method, name in names.items():
         cells = linear_cells(name, "sketch", SMALL)
         steps = cells[0].records[0].pretraining.steps
-        own = (figure("Gain", **SMALL, name=name, label_fraction=f, evaluator="linear") for f in (0.01, 0.05))
-        yield label(method), str(steps), *own
+        gains = linear_cells(name, "Gain", SMALL)[:2]
+        yield label(method), str(steps), *(number(cell.by_seed[0], signed=True) for cell in gains)
 
 
 def length() -> Lines:

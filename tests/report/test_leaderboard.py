@@ -74,6 +74,13 @@ def test_a_table_says_where_a_fraction_is_only_one_label_of_each_class(board):
     assert "each class and source: 31 labels at 1%." in str(board()[0]["notes"])
 
 
+def test_a_table_says_where_it_ranks_rows_on_different_seeds(board):
+    save(row("a", [55, 50]), row("b", [40, 35]), row("unranked", [60])[:1])
+    assert "different seeds" not in str(board()[0]["notes"])
+    save(row("c", [54]))
+    assert "different seeds" in str(board()[0]["notes"])
+
+
 def test_a_table_says_where_its_pretrainings_differ_in_precision(board):
     def trained(precision, steps=2):
         return {"pretraining": SAMPLE["pretraining"] | {"precision": precision, "steps": steps}}

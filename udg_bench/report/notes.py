@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from udg_bench.data.datasets import DATASETS
-from udg_bench.report.board import AVERAGE, COMPUTE, GAIN, MEAN, MEAN_RANK, OVERALL, TIED, UNTESTED, Row, Table
+from udg_bench.report.board import AVERAGE, COMPUTE, GAIN, MEAN, MEAN_RANK, OVERALL, TIED, UNTESTED, Group, Row, Table
 from udg_bench.report.commands import is_shipped
 from udg_bench.report.row_identity import CONTROLS, grouped
 from udg_bench.report.searches import search_notes
@@ -55,6 +55,8 @@ def table_notes(table: Table) -> Iterator[str]:
         yield _compute(table, records)
     if any(len(panel.measured) > 1 for panel in table.panels):
         yield "Rows are ranked only within their group, which shares its initialisation and its budget."
+    if any(_differ_in_seeds(group) for panel in table.panels for group in panel.measured):
+        yield "Some rows are ranked together on different seeds, and a seed with easier labels lifts its row's mean."
     replaced = sum(row.replaced for row in rows)
     if replaced:
         yield f"Where two records fill one cell and seed the newer counts: {replaced:,} left out."
@@ -62,6 +64,10 @@ def table_notes(table: Table) -> Iterator[str]:
     if 0 < len(own) < len(rows) and not table.is_ablation:
         names = enumerated(list(dict.fromkeys(row.name for row in own)), 12)
         yield f"Your own runs: {names}. The other measured rows are reference records, which yours never replace."
+
+
+def _differ_in_seeds(group: Group) -> bool:
+    return len({row.seeds for row in group.rows if row.complete}) > 1
 
 
 def is_only_controls(table: Table) -> bool:

@@ -10,7 +10,6 @@ export OMP_NUM_THREADS=1
 STEPS=(small equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
 BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
-WITH_THREE_SEEDS=simclr-v2,moco-v2,dimae,mae
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
 
 run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
@@ -24,7 +23,9 @@ small() {
     run $in_bf16 --evaluator linear
     run $in_bf16
     for seed in 0 1 2; do
-        run --protocol pacs-cross --preset small --method $WITH_THREE_SEEDS --evaluator linear --seeds $seed
+        probe="--protocol pacs-cross --preset small --evaluator linear --seeds $seed"
+        run $probe --method simclr-v2,moco-v2,dimae,mae
+        run $probe --method adco,diul,byol --precision bf16
     done
 }
 
@@ -58,7 +59,7 @@ ablations() {
 
 # Office-31 has no download, so --data must name a folder that holds it.
 office-31() {
-    run --protocol office-31-cross --preset small --method $WITH_THREE_SEEDS,no-pretrain --evaluator linear
+    run --protocol office-31-cross --preset small --method simclr-v2,moco-v2,dimae,mae,no-pretrain --evaluator linear
 }
 
 supervised() {

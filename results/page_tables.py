@@ -35,7 +35,7 @@ SMALL = {"protocol": "pacs-cross", "preset": "small"}
 IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
 CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
 DIMAE_TFLOP = 5.82
-WITH_THREE_SEEDS = ("simclr-v2", "moco-v2", "dimae", "mae")
+ON_OFFICE_31 = ("simclr-v2", "moco-v2", "dimae", "mae")
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
 Lines = Iterator[Sequence[str]]
@@ -77,7 +77,7 @@ def leads(preset: str, methods: Sequence[str]) -> Lines:
 
 
 def leads_at_small() -> Lines:
-    return leads("small", WITH_THREE_SEEDS)
+    return leads("small", ["simclr-v2", "moco-v2", "adco", "diul", "byol", "dimae", "mae"])
 
 
 def leads_at_laptop() -> Lines:
@@ -193,7 +193,7 @@ def depth() -> Lines:
 def office_31() -> Lines:
     """The probe, and its mean with PACS's as `leaderboard --average` gives it."""
     yield "Method", *PERCENTS, "With PACS, 1%", "With PACS, 100%", "Seeds"
-    for method in (*WITH_THREE_SEEDS, "no-pretrain"):
+    for method in (*ON_OFFICE_31, "no-pretrain"):
         both = {"protocol": ",".join(AVERAGED), "name": method, "evaluator": "linear"}
         *scores, count = probed(protocol="office-31-cross", preset="small", name=method)
         yield label(method), *scores, *(figure("Mean", **both, label_fraction=f) for f in (0.01, 1.0)), count

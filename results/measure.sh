@@ -19,13 +19,13 @@ small() {
     run --protocol pacs-cross --preset small --method erm --fractions 10,100
     run --protocol pacs-cross --preset small --method no-pretrain --evaluator linear --seeds 0,1,2
     # The baselines train in bf16, which is quick only on a CPU that has its instructions.
-    in_bf16="--protocol pacs-cross --preset small --precision bf16 --method $BASELINES"
+    in_bf16="--protocol pacs-cross --preset small --precision bf16 --method $BASELINES,moco-v3"
     run $in_bf16 --evaluator linear
     run $in_bf16
     for seed in 0 1 2; do
         probe="--protocol pacs-cross --preset small --evaluator linear --seeds $seed"
         run $probe --method simclr-v2,moco-v2,dimae,mae
-        run $probe --method adco,diul,byol --precision bf16
+        run $probe --method adco,diul,byol,moco-v3 --precision bf16
     done
 }
 

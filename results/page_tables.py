@@ -77,14 +77,15 @@ def leads(preset: str, methods: Sequence[str]) -> Lines:
 
 
 def leads_at_small() -> Lines:
-    return leads("small", ["simclr-v2", "moco-v2", "adco", "diul", "byol", "dimae", "mae"])
+    return leads("small", ["simclr-v2", "moco-v2", "adco", "diul", "byol", "moco-v3", "dimae", "mae"])
 
 
 def leads_at_laptop() -> Lines:
     return leads("laptop", [method for method in best_first() if method in TABLE_4])
 
 
-def table_4(preset: str) -> Lines:
+def table_4(preset: str, others: Sequence[str] = ()) -> Lines:
+    """The `others` are methods that the paper's table lacks."""
     yield "Method", *PERCENTS, *(f"Published, {percent}" for percent in PERCENTS)
     theirs = [
         {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
@@ -92,6 +93,8 @@ def table_4(preset: str) -> Lines:
     ]
     for method in TABLE_4:
         yield label(method), *by_fraction(method, preset)[:-1], *(panel[method] for panel in theirs)
+    for method in others:
+        yield label(method), *by_fraction(method, preset)[:-1], *[""] * 4
     yield "no pretraining", *by_fraction("no-pretrain", preset)[:-1], *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
@@ -101,7 +104,7 @@ def table_4(preset: str) -> Lines:
 
 
 def table_4_at_small() -> Lines:
-    return table_4("small")
+    return table_4("small", others=["moco-v3"])
 
 
 def table_4_at_laptop() -> Lines:

@@ -79,6 +79,15 @@ def test_mistaken_layouts(cli, scores):
         refused(cli("leaderboard", "--layout=paper.toml"), "paper.toml", cause)
 
 
+def test_a_heading_does_not_set_its_rows_apart_from_rows_that_are_left_out(board):
+    def settings(*options):
+        return [group["setting"] for group in board(*options)[0]["panels"][0]["groups"]]
+
+    save(row("usual", [50]), row("long", [60], settings={"budget.steps": 999}))
+    assert all("budget.steps=" in setting for setting in settings())
+    assert settings("--rows=usual") == [""]
+
+
 def test_the_shipped_layout_is_the_papers_table_4(cli):
     results = f"--results={ROOT / 'results/runs/pacs-cross'}"
     text = cli("leaderboard", results, f"--layout={ROOT / 'results/table-4.toml'}", "--format=latex").stdout

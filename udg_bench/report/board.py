@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from udg_bench.report.holes import Hole, fill_commands
 from udg_bench.report.row_identity import Result, grouped
@@ -194,6 +194,7 @@ class Group:
     source: str = ""  # of published rows
     identity: Hashable = None  # the same in every panel that has this initialisation and budget
     control: TableCell | None = None  # of an ablation
+    changes: dict[str, Any] = field(default_factory=dict)  # the `--set` keys that its heading names
 
     @property
     def overrides(self) -> int:

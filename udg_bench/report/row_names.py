@@ -19,7 +19,6 @@ _RECIPE = ("method.", "optimizer.")
 def name_rows(table: Table) -> None:
     """Names every measured row and group. A row has one title at every amount of labels."""
     placed = [(panel, group) for panel in table.panels for group in panel.measured]
-    in_heading: dict[int, dict[str, Any]] = {}
     for alike in grouped(placed, lambda pair: (pair[0].evaluator, pair[1].rows[0].plainest.ranking)):
         same_rows = grouped((row for _, group in alike for row in group.rows), lambda row: row.plainest.row)
         results = [min((row.plainest for row in rows), key=lambda result: len(result.variant)) for rows in same_rows]
@@ -28,10 +27,10 @@ def name_rows(table: Table) -> None:
         for rows, title in zip(same_rows, titles, strict=True):
             for row in rows:
                 row.title = title
-        overrides = group_overrides(results) | common
-        in_heading |= {id(group): overrides for _, group in alike}
+        for _, group in alike:
+            group.changes = group_overrides(results) | common
     for panel in table.panels:
-        panel.groups = described(panel.groups, [in_heading[id(group)] for group in panel.groups])
+        panel.groups = described(panel.groups)
         for group in panel.groups:
             group.rows.sort(key=lambda row: row.plainest.name)
             results = [row.plainest for row in group.rows]
@@ -111,8 +110,8 @@ def group_overrides(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def described(groups: Sequence[Group], overrides: Sequence[dict[str, Any]]) -> list[Group]:
-    """A panel's groups in order, each with its overrides and with whatever else sets it apart from its neighbours."""
+def described(groups: Sequence[Group]) -> list[Group]:
+    """A panel's groups in order, each with its changes and with whatever else sets it apart from its neighbours."""
 
     def first(position: int) -> Result:
         return next(row.plainest for row in groups[position].rows if row.results)
@@ -128,7 +127,7 @@ def described(groups: Sequence[Group], overrides: Sequence[dict[str, Any]]) -> l
         common = frozenset.intersection(*(first(position).shared for position in alike))
         for position in alike:
             own = {key: value for key, value in first(position).shared - common if key not in NAMED_IN_COLUMNS}
-            own |= {key: value_text(value) for key, value in overrides[position].items()}
+            own |= {key: value_text(value) for key, value in groups[position].changes.items()}
             parts = [*(f"{key}={value}" for key, value in sorted(own.items())), *kind(position)[2:]]
             groups[position].setting = ", ".join(filter(None, parts))
     return [groups[position] for position in order]

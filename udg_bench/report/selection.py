@@ -17,6 +17,7 @@ from udg_bench.report.holes import Hole
 from udg_bench.report.notes import table_notes
 from udg_bench.report.ranking import rank
 from udg_bench.report.reference import REFERENCE
+from udg_bench.report.row_names import described
 from udg_bench.report.titles import method_of, shipped_recipes
 from udg_bench.report.words import UPPER_BOUND
 
@@ -187,6 +188,7 @@ def _choose_rows(table: Table, wanted: Sequence[str], rename: dict[str, str], re
         for group in panel.groups:
             group.rows = [row for row in group.rows if place(row, group) < len(wanted)]
         panel.groups = [group for group in panel.groups if group.rows]
+        described(panel.measured)  # anew, since a heading need not set its group apart from one that is gone
         if panel.measured and not table.is_ablation:
             largest = max(panel.measured, key=lambda group: len(group.rows))
             largest.rows += [_not_run(name, largest.rows[0], table, results) for name in never_run]

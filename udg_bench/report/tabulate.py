@@ -151,13 +151,13 @@ class Tabulator:
                 panel = _panel(own)
                 panel.subject = f"{name}, target {own[0].target}"
                 panel.subject_title = f"{title}, target {own[0].target}"
-                rankings = grouped(own, lambda result: result.ranking)
-                for members in rankings:
+                for members in grouped(own, lambda result: result.ranking):
                     rows = self._grid(members, _distinct(down), names)
                     controls = {control.seed: control.accuracy for control in self._controls_of(members)}
                     control = TableCell(controls) if controls else None
-                    panel.groups.append(Group(rows, identity=members[0].setting, control=control))
-                panel.groups = described(panel.groups, [group_overrides([self._plainest(m)]) for m in rankings])
+                    changes = group_overrides([self._plainest(members)])
+                    panel.groups.append(Group(rows, identity=members[0].setting, control=control, changes=changes))
+                panel.groups = described(panel.groups)
                 table.panels.append(panel)
 
     def _grid(self, results: list[Result], down: dict[str, str], across: dict[str, str]) -> list[Row]:

@@ -91,10 +91,8 @@ def table_4(preset: str, others: Sequence[str] = ()) -> Lines:
         {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
         for f in FRACTIONS
     ]
-    for method in TABLE_4:
-        yield label(method), *by_fraction(method, preset)[:-1], *(panel[method] for panel in theirs)
-    for method in others:
-        yield label(method), *by_fraction(method, preset)[:-1], *[""] * 4
+    for method in (*TABLE_4, *others):
+        yield label(method), *by_fraction(method, preset)[:-1], *(panel.get(method, "") for panel in theirs)
     yield "no pretraining", *by_fraction("no-pretrain", preset)[:-1], *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])

@@ -27,8 +27,9 @@ def name_rows(table: Table) -> None:
         for rows, title in zip(same_rows, titles, strict=True):
             for row in rows:
                 row.title = title
+        changes = group_overrides(results) | common
         for _, group in alike:
-            group.changes = group_overrides(results) | common
+            group.changes = changes
     for panel in table.panels:
         panel.groups = described(panel.groups)
         for group in panel.groups:

@@ -188,8 +188,8 @@ def _choose_rows(table: Table, wanted: Sequence[str], rename: dict[str, str], re
         for group in panel.groups:
             group.rows = [row for row in group.rows if place(row, group) < len(wanted)]
         panel.groups = [group for group in panel.groups if group.rows]
-        described(panel.measured)  # anew, since a heading need not set its group apart from one that is gone
         if panel.measured and not table.is_ablation:
+            described(panel.measured)  # anew, since a heading need not set its group apart from one that is gone
             largest = max(panel.measured, key=lambda group: len(group.rows))
             largest.rows += [_not_run(name, largest.rows[0], table, results) for name in never_run]
         for group in panel.groups:

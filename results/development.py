@@ -1,6 +1,6 @@
 """The trials on Photo-Art-50 that choose the settings of the `small` preset.
 
-    python results/development.py --data DIR [METHOD or TRIAL ...]
+    python results/development.py --data DIR [--precision bf16] [METHOD or TRIAL ...]
 
 It runs each trial that has no line in development.csv, or only those that are named. Then it
 writes the tables of development.md. Without --data it writes only the tables.
@@ -78,13 +78,14 @@ def read_scores() -> dict[str, dict[int, float]]:
     return scores
 
 
-def measure(trial: Trial, data: str) -> None:
+def measure(trial: Trial, data: str, precision: str) -> None:
     fractions = FRACTIONS[trial.evaluator]
     records = udg_bench.run(
         trial.method,
         "photo-art-50-dev",
         data=data,
         preset="small",
+        precision=precision,
         evaluator=trial.evaluator,
         fractions=fractions,
         overrides=trial.settings,
@@ -132,13 +133,14 @@ def page() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data")
+    parser.add_argument("--precision", default="float32")
     parser.add_argument("names", nargs="*")
     options = parser.parse_args()
     if options.data:
         for trial in [*(trial for trials in TABLES.values() for trial in trials), *GRID]:
             is_asked = not options.names or trial.method in options.names or trial.name in options.names
             if is_asked and trial.name not in read_scores():
-                measure(trial, options.data)
+                measure(trial, options.data, options.precision)
     PAGE.write_text(page(), encoding="utf-8")
 
 

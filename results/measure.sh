@@ -60,9 +60,9 @@ ablations() {
 # Office-31 has no download, so --data must name a folder that holds it.
 office-31() {
     probe="--protocol office-31-cross --preset small --evaluator linear"
-    run $probe --method dimae,mae,no-pretrain --seeds 0,1
+    run $probe --method dimae,mae,no-pretrain --seeds 0,1,2
     run $probe --method simclr-v2,moco-v2 --seeds 0
-    run $probe --method simclr-v2,moco-v2 --seeds 1 --precision bf16
+    run $probe --method simclr-v2,moco-v2 --seeds 1,2 --precision bf16
 }
 
 supervised() {

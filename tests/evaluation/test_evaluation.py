@@ -12,9 +12,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from udg_bench.data.images.pixels import ImageRows
+from udg_bench.errors import DivergedError
 from udg_bench.evaluation.base import FineTuning
 from udg_bench.evaluation.diagnostics import domain_accuracy, effective_rank
-from udg_bench.evaluation.evaluators import EVALUATORS
+from udg_bench.evaluation.evaluators import EVALUATORS, linear
 from udg_bench.evaluation.evaluators.finetune import Finetune, FinetuneConfig
 from udg_bench.evaluation.evaluators.linear import fit_logistic
 from udg_bench.evaluation.features import extract
@@ -64,6 +65,25 @@ def test_the_solver_for_many_classes_finds_scikit_learns_optimum(count, width, c
     ours, queries = fit_logistic(features, labels, c), features + generator.normal(size=features.shape)
     np.testing.assert_allclose(ours.predict_proba(queries), theirs.predict_proba(queries), atol=2e-3)
     assert (ours.predict(features) == theirs.predict(features)).all()
+
+
+@pytest.mark.parametrize("noise", [0.1, 0.7])
+@pytest.mark.parametrize("seed", range(5))
+def test_many_classes_of_very_unequal_size_reach_the_optimum(seed, noise):
+    """In two of these, a Newton step leaves some class without any probability."""
+    generator = np.random.default_rng(seed)
+    labels = np.concatenate([np.arange(40), generator.choice(40, 800, p=generator.dirichlet(np.full(40, 2.0)))])
+    features = generator.normal(size=(40, 16))[labels] + noise * generator.normal(size=(840, 16))
+    theirs = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, solver="newton-cg", tol=1e-9))
+    expected = theirs.fit(features, labels).predict_proba(features)
+    np.testing.assert_allclose(fit_logistic(features, labels, 0.1).predict_proba(features), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("n_classes", [2, 7, 40])
+def test_a_solver_that_stops_short_of_the_optimum_gives_no_score(n_classes, monkeypatch):
+    monkeypatch.setattr(linear, "_TOLERANCE", 1e-2)
+    with pytest.raises(DivergedError, match="did not converge"):
+        fit_logistic(*blobs(n_classes), 0.1)
 
 
 @pytest.mark.parametrize("scale", [0.01, 100])

@@ -11,8 +11,8 @@ Matrix = NDArray[np.float64]
 _MAX_CG_STEPS = 200
 
 
-def solve(features: Matrix, labels: Classes, c: float, tolerance: float, max_steps: int) -> tuple[Matrix, int]:
-    """The weights (classes, width + 1) with the intercepts last, and the steps that it took.
+def solve(features: Matrix, labels: Classes, c: float, tolerance: float, max_steps: int) -> Matrix:
+    """The weights (classes, width + 1) with the intercepts last. The caller checks that they are the optimum.
 
     It is Newton's method with conjugate gradients, as scikit-learn's `newton-cg` is, and stops by the same rule.
     Along the centred features' principal axes the Hessian is nearly diagonal, so its diagonal is a good
@@ -28,21 +28,24 @@ def solve(features: Matrix, labels: Classes, c: float, tolerance: float, max_ste
     def objective(logits: Tensor, weights: Tensor) -> Tensor:
         return (penalty * weights.square()).sum() / 2 - logits.log_softmax(dim=1).gather(1, y).sum()
 
-    for step in range(max_steps):
+    for _ in range(max_steps):
         errors = logits.softmax(dim=1)
         p = errors.float()
         gradient = errors.scatter_add_(1, y, -x.new_ones(len(x), 1)).T @ x + penalty * weights
         largest = float((gradient @ axes.T).abs().max()) / len(x)
         if largest <= tolerance:
-            return (weights @ axes.T).numpy(), step
-        direction = _newton_direction(rough, p, penalty.float(), gradient.float(), min(0.5, largest**0.25)).double()
+            break
+        # No penalty holds an intercept, so that of a class whose probability has vanished would take a boundless step.
+        damping = penalty.float()
+        damping[-1] = gradient[:, -1].abs().max()
+        direction = _newton_direction(rough, p, damping, gradient.float(), min(0.5, largest**0.25)).double()
         change, before, slope, length = x @ direction.T, objective(logits, weights), (gradient * direction).sum(), 1.0
         while objective(logits + length * change, weights + length * direction) > before + 1e-4 * length * slope:
             length = length / 2
-            if length < 1e-8:  # it is at the optimum, to rounding
-                return (weights @ axes.T).numpy(), step
+            if length < 1e-8:
+                return (weights @ axes.T).numpy()
         logits, weights = logits.add_(change, alpha=length), weights + length * direction
-    return (weights @ axes.T).numpy(), max_steps
+    return (weights @ axes.T).numpy()
 
 
 def _newton_direction(x: Tensor, p: Tensor, penalty: Tensor, gradient: Tensor, accuracy: float) -> Tensor:

@@ -9,13 +9,15 @@ import numpy as np
 from udg_bench.config import Positive
 from udg_bench.errors import DivergedError
 from udg_bench.evaluation.base import Classes, Evaluator
-from udg_bench.evaluation.evaluators._softmax_regression import solve
+from udg_bench.evaluation.evaluators._softmax_regression import Matrix, solve
 from udg_bench.evaluation.features import Features
 
 if TYPE_CHECKING:
+    from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import Pipeline
 
 _MAX_ITERATIONS, _TOLERANCE = 500, 1e-7
+_ACCEPTED_GRADIENT = 1e-5  # rounding can stop a solver a little short of its tolerance
 _MANY_CLASSES = 32
 
 
@@ -30,25 +32,35 @@ def fit_logistic(features: Features, labels: Classes, c: float) -> "Pipeline":
     classes, numbers = np.unique(labels, return_inverse=True)
     # With two classes scikit-learn fits one weight vector, whose penalty is twice that of the multinomial's two.
     c = 2 * c if len(classes) == 2 else c
-    scaler, model = (
-        StandardScaler(),
-        LogisticRegression(C=c, solver="newton-cg", tol=_TOLERANCE, max_iter=_MAX_ITERATIONS),
-    )
+    scaler = StandardScaler()
+    model = LogisticRegression(C=c, solver="newton-cg", tol=_TOLERANCE, max_iter=_MAX_ITERATIONS)
     standardised = scaler.fit_transform(features.astype(np.float64))
     if len(classes) >= _MANY_CLASSES:
-        weights, steps = solve(standardised, numbers, c, _TOLERANCE, _MAX_ITERATIONS)
+        weights = solve(standardised, numbers, c, _TOLERANCE, _MAX_ITERATIONS)
         model.classes_, model.coef_, model.intercept_ = classes, weights[:, :-1], weights[:, -1]
     else:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
-            warnings.filterwarnings("ignore", message=".*[Ll]ine [Ss]earch.*")  # it is at the optimum, to rounding
-            steps = model.fit(standardised, labels).n_iter_.max()
-    if steps >= _MAX_ITERATIONS:
-        raise DivergedError(f"the linear probe did not converge in {_MAX_ITERATIONS} iterations; lower linear.c")
+            warnings.filterwarnings("ignore", message=".*[Ll]ine [Ss]earch.*")
+            model.fit(standardised, labels)
+    if not _largest_gradient(model, standardised, numbers) <= _ACCEPTED_GRADIENT:
+        raise DivergedError("the linear probe did not converge; lower linear.c")
     return make_pipeline(scaler, model)
 
 
+def _largest_gradient(model: "LogisticRegression", features: Matrix, numbers: Classes) -> float:
+    """Of the objective, for each image. It is zero at the optimum, whatever made the solver stop."""
+    errors = model.predict_proba(features)
+    errors[np.arange(len(numbers)), numbers] -= 1
+    errors = errors[:, -len(model.coef_) :]  # of two classes, only the second has weights
+    of_weights = errors.T @ features + model.coef_ / model.C
+    of_intercepts = errors.sum(axis=0)
+    return float(max(np.abs(of_weights).max(), np.abs(of_intercepts).max()) / len(features))
+
+
 class LinearProbe(Evaluator):
+    version = 2
+
     @dataclass(frozen=True)
     class Config:
         c: Positive = 0.1  # inverse strength of the L2 penalty, as in scikit-learn

@@ -65,6 +65,11 @@ TABLES = {
         Trial(CONTROL, evaluator="finetune"),
         Trial("dimae", {"optimizer.encoder_rate": 0.1}, "finetune"),
     ],
+    "queue": [
+        Trial(CONTROL),
+        *(at_rate("swav", rate) for rate in RATES),
+        *(Trial("swav", {"optimizer.encoder_rate": rate, "method.queue_from": 0.075}) for rate in RATES),
+    ],
 }
 GRID = [at_rate(method, rate) for method in METHODS for rate in RATES]
 

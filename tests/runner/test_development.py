@@ -9,10 +9,10 @@ from udg_bench.resolve import resolve
 RESULTS = Path(__file__).parents[2] / "results"
 
 
-def test_each_method_that_tried_the_grid_has_its_best_rate_and_the_page_is_current():
+def test_each_method_has_its_best_rate_and_the_page_is_current():
     development = runpy.run_path(RESULTS / "development.py")
     chosen = development["chosen_rates"](development["read_scores"]())
-    assert {"dimae", "mae", "simclr-v2"} <= set(chosen)
+    assert set(chosen) == set(development["METHODS"])
     for method, rate in chosen.items():
         settings = resolve(lookup.preset_chain("small"), lookup.built_in_methods()[method].table, "vit", {})
         assert settings["optimizer"]["encoder_rate"] == rate, method

@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
+STEPS=(small later equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
 BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -29,6 +29,10 @@ small() {
     done
 }
 
+later() {
+    run --protocol pacs-cross --preset small --evaluator linear --precision bf16 --method dismae,cyclemae,dn2a
+}
+
 # DiMAE and MAE do this much work in their 300 steps.
 equal-work() {
     run --protocol pacs-cross --preset small --evaluator linear --set budget.tflop=5.82 \
@@ -45,6 +49,7 @@ in-domain() {
     for seed in 0 1 2; do
         run --protocol pacs-in-domain --preset small --method dimae,mae,moco-v3,no-pretrain --seeds $seed
     done
+    run --protocol pacs-in-domain --preset small --method deepall-mi-rotnet,deepall-mi-aet --precision bf16
 }
 
 # Their control is the probe without pretraining of the step `small`.

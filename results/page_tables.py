@@ -36,6 +36,9 @@ IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
 CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
 DIMAE_TFLOP = 5.82
 ON_OFFICE_31 = ("simclr-v2", "moco-v2", "dimae", "mae")
+LATER = ("dn2a", "dismae", "cyclemae")
+TABLE_2 = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3"}
+TABLE_2 |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
 TABLE_4 |= {"mae": "MAE", "byol": "BYOL"}
 Lines = Iterator[Sequence[str]]
@@ -129,6 +132,13 @@ def equal_work() -> Lines:
         yield label(method), str(steps), *(number(cell.by_seed[0], signed=True) for cell in gains)
 
 
+def later_methods() -> Lines:
+    """The probe's gain over no pretraining with seed 0."""
+    yield "Method", *(f"Gain at {percent}" for percent in PERCENTS)
+    for method in (*LATER, "simclr-v2", "dimae"):
+        yield label(method), *(number(cell.by_seed[0], signed=True) for cell in linear_cells(method, "Gain", SMALL))
+
+
 def length() -> Lines:
     """The probe on sketch with seed 0, along a pretraining of eight times the preset's steps."""
     rows = [("no-pretrain", "0", "no-pretrain [budget.steps=2400]")]
@@ -145,7 +155,7 @@ def in_domain() -> Lines:
     table = measured(**IN_DOMAIN)
     others = ("no-pretrain", "dimae")
     yield "Method", "Accuracy", "Seeds", "Over no pretraining", "Over `dimae`", "Published"
-    for method, name in {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3", "no-pretrain": ""}.items():
+    for method, name in (TABLE_2 | {"no-pretrain": ""}).items():
         row = {**IN_DOMAIN, "name": method}
         gaps = ("" if method == other else gap(table, (1.0, "linear"), method, other) for other in others)
         yield label(method), figure(**row), seeds(row), *gaps, published(protocol="pacs-in-domain", name=name)
@@ -214,6 +224,7 @@ TABLES = {
         table_4_at_small,
         equal_work,
         leads_at_small,
+        later_methods,
         office_31,
         table_4_at_laptop,
         leads_at_laptop,

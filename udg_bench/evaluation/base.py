@@ -55,6 +55,11 @@ class Evaluator(ABC):
     def __init__(self, config: Any, n_classes: int, seed: int = 0, training: FineTuning | None = None) -> None:
         self.config, self.n_classes, self.seed, self.training = config, n_classes, seed, training
 
+    @classmethod
+    def version_for(cls, n_classes: int) -> int:
+        """For a change that moved the numbers of only some tasks, so that the records of the others keep their rows."""
+        return cls.version
+
     @staticmethod
     def steps(config: Any, n_labels: int) -> int:
         """Of its training."""

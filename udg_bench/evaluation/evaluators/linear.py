@@ -59,11 +59,14 @@ def _largest_gradient(model: "LogisticRegression", features: Matrix, numbers: Cl
 
 
 class LinearProbe(Evaluator):
-    version = 2
-
     @dataclass(frozen=True)
     class Config:
         c: Positive = 0.1  # inverse strength of the L2 penalty, as in scikit-learn
+
+    @classmethod
+    def version_for(cls, n_classes: int) -> int:
+        """The solver for many classes is one version ahead. Its first could stop far from the optimum."""
+        return cls.version + 1 if n_classes >= _MANY_CLASSES else cls.version
 
     def fit(self, inputs: Features, labels: Classes) -> None:
         self._model = fit_logistic(inputs, labels, self.config.c)

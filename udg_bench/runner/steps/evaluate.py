@@ -93,7 +93,8 @@ class Evaluate(Portable):
         """Of its code, with that which extracts the features."""
         machinery = (*versions.EMBEDDING, *versions.TRAINING) if self.trains else versions.EMBEDDING
         own = [self.evaluator.code.identity, encoder_code().identity]
-        return versions.identity(own, self.evaluator.cls.version, *machinery)
+        version = self.evaluator.cls.version_for(len(self.split.classes))
+        return versions.identity(own, version, *machinery)
 
     @property
     def is_edited(self) -> bool:

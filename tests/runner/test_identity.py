@@ -6,9 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import refused, write
+from PIL import Image
 from torch import nn
 
 import udg_bench
@@ -210,3 +212,16 @@ def test_what_the_last_release_cached_is_not_computed_again(run_tiny):
     (record,) = run_tiny("mae", fractions=5)
     assert "nothing to compute" in run_tiny.stderr
     assert record["older_code"] == []
+
+
+@pytest.mark.parametrize(("n_classes", "is_as_first_shipped"), [(31, True), (32, False)])
+def test_only_probes_of_many_classes_are_kept_apart_from_the_first_solvers(records, n_classes, is_as_first_shipped):
+    for domain, name in enumerate(("art", "ink")):
+        for label in range(n_classes):
+            Path("many", name, f"class{label}").mkdir(parents=True)
+            for number in range(3):
+                pixels = np.random.default_rng([domain, label, number]).integers(256, size=(32, 32, 3), dtype=np.uint8)
+                Image.fromarray(pixels).save(Path("many", name, f"class{label}", f"{number}.png"))
+    cell = ("--protocol=folder-cross", "--data=many", "--targets=ink", "--fractions=100", "--evaluator=linear")
+    (record,) = records("--method=no-pretrain", *cell)
+    assert (record["code"]["evaluator"] == "") == is_as_first_shipped

@@ -43,9 +43,9 @@ def solve(features: Matrix, labels: Classes, c: float, tolerance: float, max_ste
         while objective(logits + length * change, weights + length * direction) > before + 1e-4 * length * slope:
             length = length / 2
             if length < 1e-8:
-                return (weights @ axes.T).numpy()
+                return np.asarray((weights @ axes.T).numpy())
         logits, weights = logits.add_(change, alpha=length), weights + length * direction
-    return (weights @ axes.T).numpy()
+    return np.asarray((weights @ axes.T).numpy())
 
 
 def _newton_direction(x: Tensor, p: Tensor, penalty: Tensor, gradient: Tensor, accuracy: float) -> Tensor:

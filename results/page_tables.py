@@ -9,6 +9,7 @@ from queries import (
     averages,
     best_first,
     figure,
+    first_seed_gains,
     gap,
     label,
     linear_cells,
@@ -20,7 +21,6 @@ from queries import (
 from scipy.stats import spearmanr
 
 from udg_bench.report.board import Group, TableCell
-from udg_bench.report.stats import number
 
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
@@ -128,15 +128,14 @@ def equal_work() -> Lines:
     for method, name in names.items():
         cells = linear_cells(name, "sketch", SMALL)
         steps = cells[0].records[0].pretraining.steps
-        gains = linear_cells(name, "Gain", SMALL)[:2]
-        yield label(method), str(steps), *(number(cell.by_seed[0], signed=True) for cell in gains)
+        yield label(method), str(steps), *first_seed_gains(name, SMALL)[:2]
 
 
 def later_methods() -> Lines:
     """The probe's gain over no pretraining with seed 0."""
     yield "Method", *(f"Gain at {percent}" for percent in PERCENTS)
     for method in (*LATER, "simclr-v2", "dimae"):
-        yield label(method), *(number(cell.by_seed[0], signed=True) for cell in linear_cells(method, "Gain", SMALL))
+        yield label(method), *first_seed_gains(method, SMALL)
 
 
 def length() -> Lines:

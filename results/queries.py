@@ -102,6 +102,11 @@ def linear_cells(name: str, column: str, where: Row) -> list[TableCell]:
     return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
 
 
+def first_seed_gains(name: str, where: Row) -> list[str]:
+    """The probe's gain over no pretraining at each fraction, with seed 0."""
+    return [number(cell.by_seed[0], signed=True) for cell in linear_cells(name, "Gain", where)]
+
+
 def averages(fraction: float, evaluator: str, preset: str) -> dict[str, Row]:
     """The Avg. cell of each whole row of `pacs-cross`."""
     rows = select(protocol="pacs-cross", preset=preset, label_fraction=fraction, evaluator=evaluator, complete=True)

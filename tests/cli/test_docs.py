@@ -57,7 +57,9 @@ def test_the_tutorial(typed):
     check, run, compare, table, _ = blocks("tutorial.md", "sh")
     assert re.search(r"yes +it runs on several processes", typed(check))
     assert "edges, tuned (source, 2 trials)" in typed(run.replace("--tune 4 --seeds 0,1,2", "--tune 2 --seeds 0,1"))
-    assert "corrected for the 1 comparison" in typed(compare)
+    compared = typed(compare)
+    assert "corrected for the 1 comparison" in compared
+    assert "edges, tuned (source, 2 trials)  mae, tuned (source, 2 trials)" in compared
     typed(table)
     latex = Path("tables/leaderboard.tex").read_text()
     assert latex.count("Linear probes on the unseen domain.") == 1

@@ -65,6 +65,15 @@ def test_names_versions_and_other_pretraining_data_make_rows_of_their_own(board)
     assert transferred["a, pretrained on web"]["cells"]["Gain"]["mean"] == 30
 
 
+def test_a_method_that_was_only_tuned_goes_by_its_bare_name(board):
+    save(tuned("mae", 70, "optimizer.lr"), tuned("mine", 60, "optimizer.lr"), tuned("dimae", 65, "optimizer.lr"))
+    (table,) = board("--rows=mine,mae", "--rename=mae=Masked")
+    (rows,) = groups([table])
+    means = {name: own["cells"]["Avg."]["mean"] for name, own in rows.items()}
+    assert means == {"mine, tuned (source, 8 trials)": 60, "Masked": 70}
+    assert not table["commands"]
+
+
 def test_a_search_is_one_row_for_its_rule_and_budget(cli, board):
     save(tuned("a", 70, "optimizer.lr"), tuned("b", 60, "method.mask_ratio"), tuned("no-pretrain", 45, "linear.c"))
     save(row("a", [50]), row("no-pretrain", [40]), tuned("a", 71, "optimizer.lr", trials=16))

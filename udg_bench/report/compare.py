@@ -83,12 +83,12 @@ def compare(tables: Sequence[Table], a: str, b: str) -> list[Comparison]:
 
 def _known(name: str, rows: Sequence[Row]) -> str:
     """A method that has no untuned row, and was tuned in one way only, also goes by its bare name."""
-    if any(name in aliases(row) for row in rows):
+    tuned = {row.name for row in rows if row.name == f"{name}, {row.results[0].tuned}"}
+    if any(name in aliases(row) for row in rows if row.name not in tuned):
         return name
     versions = sorted({row.name for row in rows if row.name.startswith(f"{name} (")})
     if versions:
         raise UserError(f"{name} has several rows, of other code or settings. Name one:{listing(versions)}")
-    tuned = {row.name for row in rows if row.name == f"{name}, {row.results[0].tuned}"}
     if len(tuned) != 1:
         raise unknown("row", name, sorted({row.name for row in rows}))
     return tuned.pop()

@@ -14,7 +14,7 @@ from udg_bench.report.board import DATA_SETS, GAIN, LABELS, MEAN, Group, Panel, 
 from udg_bench.report.holes import Hole
 from udg_bench.report.notes import marks
 from udg_bench.report.row_identity import Result, grouped
-from udg_bench.report.row_names import allow_titles, name_rows
+from udg_bench.report.row_names import allow_short_names, name_rows
 from udg_bench.report.words import enumerated
 
 
@@ -44,7 +44,7 @@ def over_data_sets(tables: Sequence[Table], protocols: Sequence[str], results: s
     means = [_of_data_sets(own, results) for own in whole if len(own) > 1]
     if not means:
         raise UserError("--average takes two or more protocols, such as pacs-cross,office-31-cross.")
-    allow_titles(means)
+    allow_short_names(means)
     return means
 
 

@@ -39,12 +39,13 @@ def name_rows(table: Table) -> None:
                 row.name = name
 
 
-def allow_titles(tables: Sequence[Table]) -> None:
-    """Lets users call a row by its title, unless that is another row's id."""
+def allow_short_names(tables: Sequence[Table]) -> None:
+    """Lets users call a row by its title, or by its id without the tuning, unless that is another row's id."""
     rows = [row for table in tables for row in table.rows]
     ids = {row.name for row in rows}
     for row in rows:
-        row.goes_by_title = row.title not in ids
+        untuned = row.name.removesuffix(f", {row.plainest.tuned}") if row.results else row.name
+        row.short_names = [name for name in (row.title, untuned) if name not in ids]
 
 
 def row_title(result: Result, in_heading: Collection[str] = ()) -> str:

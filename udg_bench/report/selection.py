@@ -80,8 +80,8 @@ def aliases(row: Row) -> list[str]:
     setups.append(f"{row.backbone}@{row.init}")
     bare = setups if row.name == "no-pretrain" else []
     reference = [name + REFERENCE] if row.is_reference else []
-    titles = [row.title, *(f"{row.title}@{setup}" for setup in setups)] if row.goes_by_title else []
-    return [row.name, *(f"{row.name}@{setup}" for setup in setups), *bare, *reference, *titles]
+    short = [*row.short_names, *(f"{short}@{setup}" for short in row.short_names for setup in setups)]
+    return [row.name, *(f"{row.name}@{setup}" for setup in setups), *bare, *reference, *short]
 
 
 def _split(texts: Sequence[str], known: Collection[str]) -> list[str]:

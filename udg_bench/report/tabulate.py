@@ -10,7 +10,7 @@ from udg_bench.report.holes import Hole
 from udg_bench.report.notes import marks
 from udg_bench.report.reference import ID_LENGTH
 from udg_bench.report.row_identity import CONTROLS, Result, grouped, share_searches
-from udg_bench.report.row_names import allow_titles, described, group_overrides, name_rows, row_title, told_apart
+from udg_bench.report.row_names import allow_short_names, described, group_overrides, name_rows, row_title, told_apart
 from udg_bench.report.stats import DIFFERENCE, UNBOUNDED
 from udg_bench.report.titles import method_titles
 from udg_bench.store.records import Record, with_defaults, with_known_leaks
@@ -56,7 +56,7 @@ class Tabulator:
                 which = f", version {version} of its data or definition ({date}, data {table.data_sha256[:8]})"
                 table.title, table.task = table.title + which, table.task + which
         tables = [table for table, _ in dated]
-        allow_titles(tables)
+        allow_short_names(tables)
         return tables
 
     def _table(self, results: list[Result], targets: Sequence[str]) -> Table:

@@ -16,6 +16,7 @@ from torch import nn
 import udg_bench
 from udg_bench import loaded
 from udg_bench.errors import UserError
+from udg_bench.evaluation.evaluators.knn import KNN
 from udg_bench.hashing import PACKAGE
 from udg_bench.methods.dimae import DiMAE
 from udg_bench.runner.identity import code
@@ -106,6 +107,18 @@ def test_two_losses_are_two_rows_and_pruning_keeps_the_one_that_ran_last(run_los
     assert "nothing to compute" in run_tiny.stderr
     run_loss(LOSS_A, results="r", seeds=1, missing=True)
     assert "pretrain  1 to run" in run_tiny.stderr
+
+
+def test_another_score_from_the_same_inputs_replaces_no_record(records, monkeypatch):
+    """Another kind of CPU can give one, and the earlier record may be a reference."""
+    cell = ("--method=no-pretrain", "--targets=poster", "--evaluator=knn", "--fractions=100", "--results=results")
+    (first,) = records(*cell)
+    monkeypatch.setattr(KNN, "predict", lambda self, inputs: np.zeros(len(inputs), dtype=np.int64))
+    (second,) = records(*cell, "--cache=another")
+    assert first["evaluation"]["key"] == second["evaluation"]["key"]
+    assert first["accuracy"] != second["accuracy"]
+    kept = [json.loads(path.read_text())["accuracy"] for path in Path("results").rglob("*.json")]
+    assert sorted(kept) == sorted([first["accuracy"], second["accuracy"]])
 
 
 def test_the_run_that_was_made_last_counts_even_from_the_cache(run_tiny, cli):

@@ -79,7 +79,7 @@ def _measurement(record: Record) -> object:
 
 
 class Results:
-    """A results folder. A record's name holds a digest of all that determined it, so none replaces another."""
+    """A results folder. A record's name holds a digest of its inputs and its accuracy, so none replaces another."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

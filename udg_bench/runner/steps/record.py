@@ -44,10 +44,11 @@ class PlannedCell:
             for name, (used, now) in made.items()
             if not now.is_its_code(used.code) or used.info.get(_RESUMED_OLDER)
         ]
+        accuracy = score.info["measures"]["accuracy"]  # part of the id, since another kind of CPU can give another
         fields = {
             **planned.dump(),
             **_UNMEASURED,
-            "draws": [score.info["measures"]["accuracy"]],
+            "draws": [accuracy],
             **score.info["measures"],
             "encoder_sha256": encoder.info["encoder_sha256"],
             "encoder_id": encoder.info["encoder_id"],
@@ -56,7 +57,7 @@ class PlannedCell:
             "older_code": older,
             "created": max(encoder.created, score.created),
             "cell_id": planned.cell,
-            "id": digest([planned.cell, planned.seed, score_address.key, encoder.code, score.code, older]),
+            "id": digest([planned.cell, planned.seed, score_address.key, encoder.code, score.code, older, accuracy]),
         }
         record = Record.model_validate(fields)
         if self.is_trial:

@@ -74,6 +74,14 @@ def test_a_method_that_was_only_tuned_goes_by_its_bare_name(board):
     assert not table["commands"]
 
 
+def test_only_a_setting_in_the_heading_may_be_left_out_of_a_rows_id(run_tiny, cli):
+    run_tiny(["mae", "dimae"], overrides={"budget.steps": 2}, results="short")
+    assert "mae" in cli("compare", "dimae", "mae", "--results=short").stdout
+    run_tiny("mae", overrides={"method.mask_ratio": 0.5}, results="masked")
+    run_tiny("dimae", results="masked")
+    assert "Unknown row 'mae'" in cli("compare", "dimae", "mae", "--results=masked").stderr
+
+
 def test_a_search_is_one_row_for_its_rule_and_budget(cli, board):
     save(tuned("a", 70, "optimizer.lr"), tuned("b", 60, "method.mask_ratio"), tuned("no-pretrain", 45, "linear.c"))
     save(row("a", [50]), row("no-pretrain", [40]), tuned("a", 71, "optimizer.lr", trials=16))

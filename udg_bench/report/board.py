@@ -127,6 +127,7 @@ class Row:
     replaced: int = 0  # records that newer ones stand in for
     holes: list[Hole] = field(default_factory=list)
     title: str = ""  # what readers see; without one, its name
+    short_id: str = ""  # its name, without what the heading of its group says
     short_names: list[str] = field(default_factory=list)  # that commands take beside its name
     named_by: Result | None = None  # see `plainest`
     parts: "dict[str, Row]" = field(default_factory=dict)  # in a table of means, the row behind each column

@@ -24,9 +24,10 @@ def name_rows(table: Table) -> None:
         results = [min((row.plainest for row in rows), key=lambda result: len(result.variant)) for rows in same_rows]
         common = _common_overrides(results)
         titles = told_apart(results, [row_title(result, common) for result in results])
-        for rows, title in zip(same_rows, titles, strict=True):
+        short_ids = told_apart(results, [_under_heading(result.record.method, result, common) for result in results])
+        for rows, title, short_id in zip(same_rows, titles, short_ids, strict=True):
             for row in rows:
-                row.title = title
+                row.title, row.short_id = title, short_id
         changes = group_overrides(results) | common
         for _, group in alike:
             group.changes = changes
@@ -40,12 +41,11 @@ def name_rows(table: Table) -> None:
 
 
 def allow_short_names(tables: Sequence[Table]) -> None:
-    """Lets users call a row by its title, or by its id without the tuning, unless that is another row's id."""
+    """Lets users call a row by its title, or by its short id, unless that is another row's id."""
     rows = [row for table in tables for row in table.rows]
     ids = {row.name for row in rows}
     for row in rows:
-        untuned = row.name.removesuffix(f", {row.plainest.tuned}") if row.results else row.name
-        row.short_names = [name for name in (row.title, untuned) if name not in ids]
+        row.short_names = [name for name in (row.title, row.short_id) if name and name not in ids]
 
 
 def row_title(result: Result, in_heading: Collection[str] = ()) -> str:
@@ -54,8 +54,12 @@ def row_title(result: Result, in_heading: Collection[str] = ()) -> str:
     if result.is_imported_control:
         weights = weights_title(record.backbone, record.init)
         title = f"{weights}, frozen" if result.is_frozen else f"{weights}, no pretraining"
+    return _under_heading(title, result, in_heading)
+
+
+def _under_heading(method: str, result: Result, in_heading: Collection[str]) -> str:
     own = {key: value for key, value in _own_overrides(result).items() if key not in in_heading}
-    parts = [record.name or row_name(title, own), *result.code_remarks]
+    parts = [result.record.name or row_name(method, own), *result.code_remarks]
     if result.is_upper_bound:
         parts.append(UPPER_BOUND)
     return ", ".join(parts)

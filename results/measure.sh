@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small later equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
+STEPS=(small others equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
 BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
@@ -29,8 +29,10 @@ small() {
     done
 }
 
-later() {
-    run --protocol pacs-cross --preset small --evaluator linear --precision bf16 --method dismae,cyclemae,dn2a
+others() {
+    for method in dismae cyclemae dn2a domclp bss; do
+        run --protocol pacs-cross --preset small --evaluator linear --precision bf16 --method $method
+    done
 }
 
 # DiMAE and MAE do this much work in their 300 steps.

@@ -36,7 +36,7 @@ IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
 CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
 DIMAE_TFLOP = 5.82
 ON_OFFICE_31 = ("simclr-v2", "moco-v2", "dimae", "mae")
-LATER = ("dn2a", "dismae", "cyclemae")
+OTHERS = ("dn2a", "domclp", "bss", "dismae", "cyclemae")
 TABLE_2 = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3"}
 TABLE_2 |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
@@ -131,11 +131,12 @@ def equal_work() -> Lines:
         yield label(method), str(steps), *first_seed_gains(name, SMALL)[:2]
 
 
-def later_methods() -> Lines:
-    """The probe's gain over no pretraining with seed 0."""
+def other_methods() -> Lines:
+    """The probe's gain over no pretraining with seed 0, the best at 1% first."""
     yield "Method", *(f"Gain at {percent}" for percent in PERCENTS)
-    for method in (*LATER, "simclr-v2", "dimae"):
-        yield label(method), *first_seed_gains(method, SMALL)
+    gains = {method: first_seed_gains(method, SMALL) for method in (*OTHERS, "simclr-v2", "dimae")}
+    for method in sorted(gains, key=lambda method: -float(gains[method][0])):
+        yield label(method), *gains[method]
 
 
 def length() -> Lines:
@@ -223,7 +224,7 @@ TABLES = {
         table_4_at_small,
         equal_work,
         leads_at_small,
-        later_methods,
+        other_methods,
         office_31,
         table_4_at_laptop,
         leads_at_laptop,

@@ -36,7 +36,21 @@ IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
 CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
 DIMAE_TFLOP = 5.82
 ON_OFFICE_31 = ("simclr-v2", "moco-v2", "dimae", "mae")
-OTHERS = ("dn2a", "domclp", "bss", "dismae", "cyclemae", "brad", "dino", "swav", "msn", "deepall-mi-aet", "vicreg")
+OTHERS = (
+    "dn2a",
+    "domclp",
+    "bss",
+    "dismae",
+    "cyclemae",
+    "brad",
+    "dino",
+    "swav",
+    "msn",
+    "deepall-mi-aet",
+    "vicreg",
+    "barlow-twins",
+    "lejepa",
+)
 TABLE_2 = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3"}
 TABLE_2 |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}

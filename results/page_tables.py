@@ -50,6 +50,7 @@ OTHERS = (
     "vicreg",
     "barlow-twins",
     "lejepa",
+    "deepall-mi-rotnet",
 )
 TABLE_2 = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3"}
 TABLE_2 |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}

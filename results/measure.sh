@@ -30,7 +30,7 @@ small() {
 }
 
 others() {
-    for method in dismae cyclemae dn2a domclp bss brad dino swav msn deepall-mi-aet vicreg barlow-twins lejepa deepall-mi-rotnet; do
+    for method in $OTHERS vicreg barlow-twins lejepa; do
         run --protocol pacs-cross --preset small --evaluator linear --precision bf16 --method $method
     done
 }

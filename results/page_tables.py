@@ -16,6 +16,7 @@ from queries import (
     measured,
     published,
     seeds,
+    select,
     with_interval,
 )
 from scipy.stats import spearmanr
@@ -36,22 +37,6 @@ IN_DOMAIN = {"protocol": "pacs-in-domain", "preset": "small"}
 CONTRASTIVE = ("diul", "simclr-v2", "moco-v2", "adco", "byol", "moco-v3")
 DIMAE_TFLOP = 5.82
 ON_OFFICE_31 = ("simclr-v2", "moco-v2", "dimae", "mae")
-OTHERS = (
-    "dn2a",
-    "domclp",
-    "bss",
-    "dismae",
-    "cyclemae",
-    "brad",
-    "dino",
-    "swav",
-    "msn",
-    "deepall-mi-aet",
-    "vicreg",
-    "barlow-twins",
-    "lejepa",
-    "deepall-mi-rotnet",
-)
 TABLE_2 = {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3"}
 TABLE_2 |= {"deepall-mi-rotnet": "DeepAll+MI, RotNet", "deepall-mi-aet": "DeepAll+MI, AET"}
 TABLE_4 = {"dimae": "DiMAE", "diul": "DIUL", "simclr-v2": "SimCLR V2", "moco-v2": "MoCo V2", "adco": "AdCo"}
@@ -149,7 +134,9 @@ def equal_work() -> Lines:
 def other_methods() -> Lines:
     """The probe's gain over no pretraining with seed 0, the best at 1% first."""
     yield "Method", *(f"Gain at {percent}" for percent in PERCENTS)
-    gains = {method: first_seed_gains(method, SMALL) for method in (*OTHERS, "simclr-v2", "dimae")}
+    probed_methods = {row["method"] for row in select(**SMALL, evaluator="linear")}
+    others = sorted(probed_methods - {*TABLE_4, *CONTRASTIVE, "no-pretrain"})
+    gains = {method: first_seed_gains(method, SMALL) for method in (*others, "simclr-v2", "dimae")}
     for method in sorted(gains, key=lambda method: -float(gains[method][0])):
         yield label(method), *gains[method]
 

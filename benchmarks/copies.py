@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from udg_bench.data.catalog import Catalog
-from udg_bench.data.copies.search import find_copies
+from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import SPLITS, Dataset, Sample, Shard
-from udg_bench.data.images.decode import read_image
+from udg_bench.data.images import read_image
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 

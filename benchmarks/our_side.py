@@ -42,8 +42,8 @@ def one_cell(method, preset, data, cache):
 
 def pretraining_rate(method, preset, data, cache, seconds):
     """Images a second in the product's own loop, on the real images."""
-    from udg_bench.runner.method.trial import Stopwatch
-    from udg_bench.runner.steps.train import train
+    from udg_bench.runner.train import train
+    from udg_bench.runner.trial import Stopwatch
 
     evaluation, workspace = one_cell(method, preset, data, cache)
     job, watch = evaluation.pretrain, Stopwatch(workspace.device, seconds)
@@ -69,7 +69,7 @@ def finetuning(data, cache):
 
 
 def finetuning_rate(data, cache, seconds):
-    from udg_bench.runner.method.trial import Stopwatch
+    from udg_bench.runner.trial import Stopwatch
 
     fit, batch, workspace = finetuning(data, cache)
     watch = Stopwatch(workspace.device, seconds)

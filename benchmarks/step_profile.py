@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import our_side
 from torch.profiler import ProfilerActivity, profile, schedule
 
-from udg_bench.runner.steps.train import train
+from udg_bench.runner.train import train
 
 KINDS = {
     "matrix products and convolutions": ("aten::mm", "aten::addmm", "aten::bmm", "convolution"),

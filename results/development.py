@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import udg_bench
-from udg_bench import lookup
+from udg_bench.config import lookup
 
 HERE = Path(__file__).resolve().parent
 SCORES, PAGE = HERE / "development.csv", HERE / "development.md"

@@ -5,9 +5,9 @@ import timm
 import torch
 from huggingface_hub import snapshot_download
 
-from udg_bench.nn.weights.importer import import_encoder
-from udg_bench.nn.weights.wish import Wish
-from udg_bench.settings import Backbone
+from udg_bench.config.settings import Backbone
+from udg_bench.weights.importer import import_encoder
+from udg_bench.weights.metadata import Wish
 
 TINY = "vit_w32_d2_h2_p8"
 FACTS = {"pooling": "token", "normalization": "imagenet"}  # that a bare checkpoint of `tiny_vit` does not show

@@ -16,14 +16,14 @@ from hypothesis import settings
 from tiny import write_tiny
 
 import udg_bench
-from udg_bench import loaded, plugins
 from udg_bench.cli import main
+from udg_bench.config import loaded, plugins
 from udg_bench.data.catalog import Catalog
-from udg_bench.data.copies.thumbnails import thumbnails
+from udg_bench.data.copies import thumbnails
 from udg_bench.data.datasets import DATASETS, domainnet
-from udg_bench.data.images.pixels import PixelCache
 from udg_bench.data.io import download
 from udg_bench.data.io.folders import locate
+from udg_bench.data.pixels import PixelCache
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 

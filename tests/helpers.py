@@ -9,14 +9,14 @@ import pyarrow.parquet
 import torch
 from PIL import Image
 
-from udg_bench import lookup
+from udg_bench.config import lookup
 from udg_bench.data.sampler import Sources
 from udg_bench.engine.device import Device
 from udg_bench.methods.base import Training
 from udg_bench.progress import Progress
-from udg_bench.runner.method.build import build_method
-from udg_bench.runner.planning.rows import Rows
+from udg_bench.runner.rows import Rows
 from udg_bench.runner.spec import RunSpec
+from udg_bench.runner.trial import build_method
 
 ALL_METHODS = [name for name, recipe in lookup.Plugins().methods.items() if recipe.origin == "built-in"]
 PRETRAINING = [name for name in ALL_METHODS if name not in ("erm", "no-pretrain")]

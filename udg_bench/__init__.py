@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from udg_bench.api import evaluate, load_encoder, run
+    from udg_bench.config.lookup import method_class
+    from udg_bench.config.plugins import register_method
+    from udg_bench.config.settings import Optimizer
     from udg_bench.data.augment import View
     from udg_bench.data.sampler import Sources
     from udg_bench.errors import UserError
     from udg_bench.evaluation.plugin import register_evaluator
-    from udg_bench.lookup import method_class
     from udg_bench.methods.base import Batch, LoopMethod, Method
     from udg_bench.nn.encoder import Encoder
-    from udg_bench.plugins import register_method
-    from udg_bench.settings import Optimizer
 
 __all__ = [
     "Batch",
@@ -42,11 +42,11 @@ _HOMES = {
     "data.sampler": ("Sources",),
     "errors": ("UserError",),
     "evaluation.plugin": ("register_evaluator",),
-    "lookup": ("method_class",),
+    "config.lookup": ("method_class",),
     "methods.base": ("Batch", "LoopMethod", "Method"),
     "nn.encoder": ("Encoder",),
-    "plugins": ("register_method",),
-    "settings": ("Optimizer",),
+    "config.plugins": ("register_method",),
+    "config.settings": ("Optimizer",),
 }
 
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from udg_bench.errors import UserError
 from udg_bench.nn.encoder import Encoder
-from udg_bench.runner.method.given_features import GivenFeatures
-from udg_bench.runner.method.given_module import GivenModule
 from udg_bench.runner.run import run_spec
 from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.terminal import Terminal
 from udg_bench.store.cache import Cache
 from udg_bench.tools.export import find_encoder
+from udg_bench.weights.feature_file import GivenFeatures
+from udg_bench.weights.module import GivenModule
 
 # The fields that are read most often come first in a table.
 _FIRST = ["method", "variant", "target", "label_fraction", "evaluator", "seed", "accuracy", "source_val_accuracy"]

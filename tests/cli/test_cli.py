@@ -10,7 +10,7 @@ import timm
 import torch
 from helpers import ALL_METHODS, AUTOENCODERS, ONE_CELL, refused
 
-from udg_bench.runner.preflight.estimate import TimeEstimate
+from udg_bench.runner.preflight import TimeEstimate
 
 RUN = ("run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--device=cpu")
 
@@ -84,7 +84,7 @@ def test_an_override_labels_only_the_methods_that_have_it(records):
 
 
 def test_all_leaves_out_what_a_resnet_cannot_run_and_says_so(records, monkeypatch):
-    monkeypatch.setattr("udg_bench.runner.preflight.check.estimate", lambda pending, workspace: TimeEstimate(1.0))
+    monkeypatch.setattr("udg_bench.runner.preflight.estimate", lambda pending, workspace: TimeEstimate(1.0))
     planned = records(*ONE_CELL, "--method=all", "--backbone=resnet10t", "--dry-run", "--set=budget.batch_per_domain=2")
     assert {record["method"] for record in planned} == set(ALL_METHODS) - set(AUTOENCODERS)
     assert "dimae needs a ViT" in records.stderr

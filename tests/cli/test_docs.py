@@ -75,13 +75,13 @@ def test_the_commands_that_add_a_method(typed):
 
 def test_the_section_on_your_own_encoder(typed, tiny, capsys):
     names = {}
-    exec(blocks("data-and-weights.md", "python", "Score your own encoder")[0], names)
+    exec(blocks("weights.md", "python", "Score your own encoder")[0], names)
     assert list(names["table"]["name"]) == ["mine"] * 8
     assert "mosaic" in capsys.readouterr().out
     shutil.copytree(tiny, "my-images")
     paths = [str(path) for path in Path("my-images").rglob("*.ppm")]
     np.savez("features.npz", features=[[path.count(f"class{c}") for c in range(3)] for path in paths], paths=paths)
-    (command,) = blocks("data-and-weights.md", "sh", "Score your own encoder")
+    (command,) = blocks("weights.md", "sh", "Score your own encoder")
     assert re.search(r"^  mine +(100\.0 +){5}", typed(command), re.M)
 
 
@@ -135,7 +135,7 @@ def test_the_commands_for_tables_and_housekeeping(cli):
 
 def test_every_public_name_exists_and_every_record_field_is_documented(records):
     manual = {page.name: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
-    api, results = "".join(manual.values()), manual["tables.md"]
+    api, results = "".join(manual.values()), manual["records.md"]
     assert all(getattr(udg_bench, name).__name__ == name and name in api for name in udg_bench.__all__)
     assert [key for key in records("--targets=neon", "--fractions=1")[0] if f"`{key}`" not in results] == []
 

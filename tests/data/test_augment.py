@@ -7,9 +7,9 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
+from udg_bench.data import transforms as image_ops
 from udg_bench.data.augment import View, crop_boxes
 from udg_bench.data.sampler import Draws
-from udg_bench.data.transforms import image_ops
 from udg_bench.errors import UserError
 
 

@@ -10,9 +10,9 @@ from helpers import write
 from PIL import Image
 from scipy.spatial.distance import cdist
 
+from udg_bench.data import copies as neighbours
 from udg_bench.data.catalog import Catalog
-from udg_bench.data.copies import neighbours
-from udg_bench.data.copies.search import find_copies
+from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import SPLITS
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress

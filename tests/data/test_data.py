@@ -13,8 +13,8 @@ from PIL import Image
 
 from udg_bench.data.dataset import Dataset, Sample, Shard
 from udg_bench.data.datasets import demo
-from udg_bench.data.images.decode import UnreadableImageError, read_image, resize
-from udg_bench.data.images.pixels import ImageRows, PixelCache
+from udg_bench.data.images import UnreadableImageError, read_image, resize
+from udg_bench.data.pixels import ImageRows, PixelCache
 from udg_bench.data.sampler import Sources, shuffled_rows
 from udg_bench.data.subsets import Subset
 from udg_bench.hashing import file_digest

@@ -13,7 +13,7 @@ from PIL import Image, ImageFile
 
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.datasets import DATASETS
-from udg_bench.data.images.reading import read_picture
+from udg_bench.data.images import read_picture
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Address, Cache

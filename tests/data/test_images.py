@@ -11,9 +11,9 @@ from helpers import Told, png_bytes, write
 from PIL import Image, ImageOps, PngImagePlugin
 
 from udg_bench.data.catalog import Catalog
-from udg_bench.data.images.decode import read_image
-from udg_bench.data.images.inspection import without_unreadable
-from udg_bench.data.images.pixels import PixelCache, decode_files
+from udg_bench.data.images import read_image
+from udg_bench.data.inspection import without_unreadable
+from udg_bench.data.pixels import PixelCache, decode_files
 from udg_bench.data.separation import separate
 from udg_bench.errors import UserError
 from udg_bench.hashing import file_digest

@@ -17,11 +17,11 @@ from helpers import ACCUMULATING
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import Sources
 from udg_bench.progress import Progress
+from udg_bench.runner import checks as validate
 from udg_bench.runner import plan
-from udg_bench.runner.method.equivalence import Equivalence
-from udg_bench.runner.method.fitting import Fitter, TooLargeError
-from udg_bench.runner.planning import validate
+from udg_bench.runner.memory import Fitter, TooLargeError
 from udg_bench.runner.spec import RunSpec
+from udg_bench.runner.trial import Equivalence
 
 card = simulated_card.install()
 validate.check_builds = lambda job, workspace: None

@@ -7,9 +7,9 @@ import torch
 from helpers import make_method
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from udg_bench.config.settings import Optimizer
 from udg_bench.engine.device import Device
 from udg_bench.engine.recompute import BY_BLOCKS
-from udg_bench.settings import Optimizer
 
 
 class Operations(TorchDispatchMode):

@@ -8,12 +8,12 @@ import torch
 from helpers import CPU, make_method
 from safetensors.torch import load
 
+from udg_bench.config.settings import Optimizer
 from udg_bench.engine import snapshot
 from udg_bench.engine.loop import LOSS, Checkpointer, Logger, Task, train
 from udg_bench.engine.optim import ScheduledOptimizer
-from udg_bench.runner.execution import Execution
-from udg_bench.runner.steps import checkpointer
-from udg_bench.settings import Optimizer
+from udg_bench.runner import checkpoint as checkpointer
+from udg_bench.runner.spec import Execution
 from udg_bench.store.cache import Address, Cache
 
 FP16 = replace(CPU, precision="fp16")

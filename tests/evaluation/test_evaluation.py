@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from udg_bench.data.images.pixels import ImageRows
+from udg_bench.data.pixels import ImageRows
 from udg_bench.errors import DivergedError
 from udg_bench.evaluation.base import FineTuning
 from udg_bench.evaluation.diagnostics import domain_accuracy, effective_rank
@@ -19,7 +19,7 @@ from udg_bench.evaluation.evaluators import EVALUATORS, linear
 from udg_bench.evaluation.evaluators.finetune import Finetune, FinetuneConfig
 from udg_bench.evaluation.evaluators.linear import fit_logistic
 from udg_bench.evaluation.features import extract
-from udg_bench.runner.method.equivalence import noise
+from udg_bench.runner.trial import noise
 
 
 def blobs(n_classes, count=120, seed=0):

@@ -10,11 +10,11 @@ from helpers import CPU, make_method, refused
 from timm.optim import param_groups_layer_decay
 from torch.nn import functional as F
 
-from udg_bench.data.images.pixels import ImageRows
+from udg_bench.data.pixels import ImageRows
 from udg_bench.engine.loop import Checkpointer
 from udg_bench.evaluation.base import FineTuning, Validation
 from udg_bench.evaluation.evaluators.finetune import Classifier, Finetune, FinetuneConfig
-from udg_bench.runner.method.equivalence import noise
+from udg_bench.runner.trial import noise
 
 LABELS = np.arange(12) % 3
 IMAGES = ImageRows([(noise(12, 32) // 2 + (127 * np.eye(3, dtype=np.uint8)[LABELS])[:, :, None, None], range(12))])

@@ -14,10 +14,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from golden_cases import CASES, VALUES, measure, moved
 from tiny import write_tiny
 
-from udg_bench import lookup
+from udg_bench.config import lookup
+from udg_bench.config.versions import MACHINERY
 from udg_bench.evaluation.evaluators import EVALUATORS
-from udg_bench.runner.identity.code import PINS, present_pins
-from udg_bench.versions import MACHINERY
+from udg_bench.runner.identity import PINS, present_pins
 
 
 def versions(case):

@@ -6,9 +6,9 @@ import pytest
 from golden_cases import CASES, VALUES, measure, moved
 from pin import pin, versions
 
+from udg_bench.config.versions import MACHINERY
 from udg_bench.engine import optim
-from udg_bench.runner.identity.code import PINS, present_pins
-from udg_bench.versions import MACHINERY
+from udg_bench.runner.identity import PINS, present_pins
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from torch import nn
 
 import udg_bench
 from udg_bench.errors import JobError, UnsoundError
-from udg_bench.runner.method.build import pretrain, scored_encoder
+from udg_bench.runner.trial import pretrain, scored_encoder
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
 

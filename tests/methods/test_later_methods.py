@@ -10,13 +10,12 @@ from PIL import Image, ImageEnhance, ImageOps
 from skimage.feature import canny as reference_canny
 from test_losses import array, close, cosine, cross_entropy, patch_of, probability, softmax, trained
 
-from udg_bench import lookup
-from udg_bench.data.images.decode import read_image, resize
+from udg_bench.config import lookup
+from udg_bench.data.images import read_image, resize
 from udg_bench.data.sampler import Sources
-from udg_bench.data.transforms.rand_augment import OPERATIONS
-from udg_bench.nn.contrastive import paired_info_nce
+from udg_bench.data.transforms import OPERATIONS
+from udg_bench.nn.contrastive import Prototypes, paired_info_nce
 from udg_bench.nn.edges import EdgeNetwork, canny
-from udg_bench.nn.prototypes import Prototypes
 from udg_bench.nn.stylemix import swap_low_frequencies
 
 

@@ -8,12 +8,12 @@ from helpers import ALL_METHODS, AUTOENCODERS, PRETRAINING, make_method
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import udg_bench
-from udg_bench.config import field_names
+from udg_bench.config.schema import field_names
+from udg_bench.config.settings import Optimizer
 from udg_bench.engine.device import Device
 from udg_bench.engine.optim import ScheduledOptimizer, lr_factor
+from udg_bench.nn.contrastive import Queue
 from udg_bench.nn.momentum import rising
-from udg_bench.nn.negatives import Queue
-from udg_bench.settings import Optimizer
 
 ON_RESNETS = [name for name in PRETRAINING if name not in AUTOENCODERS]
 

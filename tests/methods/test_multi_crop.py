@@ -12,7 +12,7 @@ from test_losses import close, trained
 from torch.nn.functional import normalize
 
 from udg_bench.errors import UserError
-from udg_bench.nn.assignments import sinkhorn
+from udg_bench.nn.contrastive import sinkhorn
 
 
 def tensors_from(module):

@@ -8,14 +8,14 @@ import pytest
 import torch
 from helpers import make_method, refused
 
+from udg_bench.config.settings import Backbone
 from udg_bench.data.sampler import Sources
 from udg_bench.evaluation.features import extract
 from udg_bench.methods import base
 from udg_bench.nn.architectures import specify
-from udg_bench.nn.masking import patchify
+from udg_bench.nn.patches import patchify
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.runner.method.equivalence import noise
-from udg_bench.settings import Backbone
+from udg_bench.runner.trial import noise
 
 
 def same_with_gradients(ours, plain, module):

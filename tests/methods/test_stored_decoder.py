@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torchvision.transforms.functional import normalize
 
 import udg_bench
-from udg_bench.settings import Optimizer
+from udg_bench.config.settings import Optimizer
 
 SIZES = {
     "hidden_size": 32,

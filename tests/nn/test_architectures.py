@@ -8,11 +8,11 @@ import torch
 from checkpoints import IMAGES, NORMALISED, assert_features, imported, load, saved, shaken, under
 from safetensors.torch import save_file
 
+from udg_bench.config.settings import Backbone
 from udg_bench.errors import UserError
 from udg_bench.nn.architectures import family, specify
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.settings import Backbone
 
 SWIN = "swin_tiny_patch4_window7_224"
 

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import udg_bench
+from udg_bench.config.settings import Backbone
 from udg_bench.errors import UserError
 from udg_bench.nn.architectures import specify
-from udg_bench.nn.masking import patchify, random_mask, unpatchify
+from udg_bench.nn.patches import patchify, random_mask, unpatchify
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.settings import Backbone
 
 SMALL = "vitc_w32_d1_h2_p8"
 

@@ -9,12 +9,12 @@ from checkpoints import load
 from PIL import Image
 from torch.nn import functional as F
 
-from udg_bench.data.images.pixels import decode_files
+from udg_bench.config.settings import Backbone
+from udg_bench.data.pixels import decode_files
 from udg_bench.errors import UserError
 from udg_bench.nn.architectures import specify
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.settings import Backbone
 
 TINY = "vit_w32_d2_h2_p8"
 

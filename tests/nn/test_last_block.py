@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from udg_bench.config.settings import Backbone
 from udg_bench.evaluation.features import extract
 from udg_bench.nn.architectures import specify
 from udg_bench.nn.last_block import class_token_only
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.runner.method.given_module import GivenModule
-from udg_bench.settings import Backbone
+from udg_bench.weights.module import GivenModule
 
 TINY = "vit_w32_d2_h2_p8"
 

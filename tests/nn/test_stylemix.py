@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from udg_bench.nn.mixes import mix
-from udg_bench.nn.stylemix import other_domain_weights, style_mix
+from udg_bench.nn.stylemix import mix, other_domain_weights, style_mix
 
 
 def literal_style_mix(images, lam, mu):

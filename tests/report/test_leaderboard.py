@@ -8,7 +8,7 @@ import pytest
 from boards import SAMPLE, groups, record, row, save
 from helpers import refused
 
-from udg_bench.recipes import Preset
+from udg_bench.config.recipes import Preset
 
 
 def test_cells_give_the_mean_the_sample_deviation_and_n(cli, board):
@@ -235,7 +235,7 @@ def test_rerun_repeats_a_record_without_the_cache_or_its_recipes(cli, records, m
     )
     (path,) = Path("r").rglob("*.json")
     Path("own.toml").unlink()
-    monkeypatch.setattr("udg_bench.lookup.preset_chain", lambda name: [Preset(name=name, budget={"epochs": 9})])
+    monkeypatch.setattr("udg_bench.config.lookup.preset_chain", lambda name: [Preset(name=name, budget={"epochs": 9})])
     result = cli("rerun", path)
     assert result.exit_code == 0
     assert "It agrees: the same score, from the same weights" in result.stdout

@@ -5,7 +5,7 @@ import numpy as np
 from boards import record, save
 from helpers import refused
 
-from udg_bench import lookup
+from udg_bench.config import lookup
 from udg_bench.data.datasets import DATASETS
 from udg_bench.protocols.ablation import points
 from udg_bench.report.published import all_published, read_published

@@ -11,7 +11,7 @@ import pytest
 from boards import DOMAINS, SAMPLE, groups, record, row, save
 from helpers import refused
 
-from udg_bench.config import defaults, dotted
+from udg_bench.config.schema import defaults, dotted
 from udg_bench.data.datasets import DATASETS
 from udg_bench.evaluation.evaluators import EVALUATORS
 from udg_bench.report.commands import EVALUATOR_DEFAULTS

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from helpers import make_method, refused
 
-from udg_bench import lookup
+from udg_bench.config import lookup
 from udg_bench.protocols.ablation import points
 
 TABLES = {"augmentation": 5, "mixing": 3, "decoders": 4, "depth": 10}
@@ -46,8 +46,8 @@ def test_domainnets_ablations_are_pacss_on_the_papers_domains(table):
 
 
 def test_at_the_paper_preset_ablations_take_vit_tiny_and_100_epochs(records, monkeypatch):
-    monkeypatch.setattr("udg_bench.runner.preflight.estimate._step_seconds", lambda *arguments: 1.0)
-    monkeypatch.setattr("udg_bench.runner.method.fitting.Fitter._need", lambda *arguments: 0)
+    monkeypatch.setattr("udg_bench.runner.preflight._step_seconds", lambda *arguments: 1.0)
+    monkeypatch.setattr("udg_bench.runner.memory.Fitter._need", lambda *arguments: 0)
     planned = records(
         "--protocol=pacs-ablation-mixing", "--preset=paper", "--init=scratch", "--targets=photo", "--dry-run"
     )

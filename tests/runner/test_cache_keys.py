@@ -7,16 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from udg_bench.config import defaults
+from udg_bench.config.schema import defaults
+from udg_bench.config.settings import Backbone, Labels, Optimizer, Settings
+from udg_bench.config.versions import MACHINERY
 from udg_bench.evaluation.evaluators import EVALUATORS
 from udg_bench.hashing import source_digest
 from udg_bench.methods.mae import MAE
 from udg_bench.progress import Progress
-from udg_bench.runner.method import resolve
+from udg_bench.runner import rows as resolve
 from udg_bench.runner.plan import make_plan, open_workspace
 from udg_bench.runner.spec import RunSpec
-from udg_bench.settings import Backbone, Labels, Optimizer, Settings
-from udg_bench.versions import MACHINERY
 
 PLUGIN = """
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ def test_shared_code_counts_by_its_declared_version(run_tiny, monkeypatch):
     first = run_tiny("mae")
     assert run_tiny("mae") == first
     assert "shared code" not in run_tiny.stderr
-    monkeypatch.setattr("udg_bench.runner.planning.pending.machinery_source", lambda: "reworded")
+    monkeypatch.setattr("udg_bench.runner.graph.machinery_source", lambda: "reworded")
     assert run_tiny("mae") == first
     assert "versions have not, so the run reuses 2 cached results" in run_tiny.stderr
     monkeypatch.setitem(MACHINERY, "optimizers", MACHINERY["optimizers"] + 1)

@@ -3,8 +3,8 @@
 import runpy
 from pathlib import Path
 
-from udg_bench import lookup
-from udg_bench.resolve import resolve
+from udg_bench.config import lookup
+from udg_bench.config.resolve import resolve
 
 RESULTS = Path(__file__).parents[2] / "results"
 

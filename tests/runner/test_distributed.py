@@ -98,7 +98,7 @@ def test_every_process_scores_and_the_records_are_one_processs(cli):
 def test_what_several_processes_would_change_is_refused(cli, monkeypatch):
     for name, value in {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("udg_bench.runner.process_group.join", lambda where: ALONE)
+    monkeypatch.setattr("udg_bench.runner.workspace.join", lambda where: ALONE)
     assert cli(*CELL, "--method=moco-v2", "--set=budget.batch_per_domain=85", "--dry-run").exit_code == 0
     with monkeypatch.context() as patch:
         patch.setenv("WORLD_SIZE", "8")

@@ -8,10 +8,11 @@ from helpers import CPU, Told
 
 from udg_bench.engine.device import Device
 from udg_bench.progress import RESUMED, Stretch
-from udg_bench.runner.method import trial
+from udg_bench.runner import preflight as estimate
+from udg_bench.runner import preflight as forecast
+from udg_bench.runner import trial
+from udg_bench.runner.graph import find_pending
 from udg_bench.runner.plan import make_plan, open_workspace
-from udg_bench.runner.planning.pending import find_pending
-from udg_bench.runner.preflight import estimate, forecast
 from udg_bench.runner.spec import RunSpec
 
 

@@ -14,13 +14,13 @@ from PIL import Image
 from torch import nn
 
 import udg_bench
-from udg_bench import loaded
+from udg_bench.config import loaded
 from udg_bench.errors import UserError
 from udg_bench.evaluation.evaluators.knn import KNN
 from udg_bench.hashing import PACKAGE
 from udg_bench.methods.dimae import DiMAE
-from udg_bench.runner.identity import code
-from udg_bench.runner.identity.imports import files_of
+from udg_bench.runner import identity as code
+from udg_bench.runner.identity import files_of
 
 METHOD = """
 import sys, udg_bench

@@ -73,8 +73,8 @@ def test_the_command_does_what_a_killed_helper_left():
 
 
 def test_only_long_runs_of_small_steps_go_side_by_side(cli, monkeypatch):
-    monkeypatch.setattr("udg_bench.runner.preflight.check.check_fits", lambda *arguments: {})
-    monkeypatch.setattr("udg_bench.runner.preflight.check._time_here", lambda *arguments: "")
+    monkeypatch.setattr("udg_bench.runner.preflight.check_fits", lambda *arguments: {})
+    monkeypatch.setattr("udg_bench.runner.preflight._time_here", lambda *arguments: "")
     monkeypatch.setattr("udg_bench.runner.launch.cores.available", lambda where: 16 << 30)
     threads = torch.get_num_threads()
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ACCUMULATING, CPU, PRETRAINING, make_method, refused
 
-from udg_bench import lookup
+from udg_bench.config import lookup
 from udg_bench.engine.group import ALONE
 from udg_bench.engine.loop import differentiating
 from udg_bench.engine.memory import TensorMeter
@@ -17,8 +17,8 @@ from udg_bench.engine.recompute import BY_BLOCKS
 from udg_bench.engine.snapshot import tensors_of
 from udg_bench.methods.base import Training
 from udg_bench.progress import Progress
-from udg_bench.runner.method.fitting import Fitter, Saving
-from udg_bench.runner.planning.rows import Rows
+from udg_bench.runner.memory import Fitter, Saving
+from udg_bench.runner.rows import Rows
 from udg_bench.runner.spec import RunSpec
 
 CHUNKS = 4  # of 15 images, so they are unequal

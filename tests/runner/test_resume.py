@@ -193,7 +193,7 @@ def test_the_checkpoint_of_a_job_that_failed_its_checks_is_never_resumed(cli, mo
 
     options = [*CELLS, "--method=mae", "--evaluator=linear", "--checkpoint-every=0"]
     with monkeypatch.context() as patch:  # as when several GPUs have changed a layer
-        patch.setattr("udg_bench.runner.steps.train.scored_encoder", refuse)
+        patch.setattr("udg_bench.runner.train.scored_encoder", refuse)
         assert "changed the encoder's layers" in cli(*options).stderr
     assert marks("checkpoint")
     assert cli(*options).exit_code == 0

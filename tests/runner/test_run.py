@@ -17,13 +17,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import udg_bench
+from udg_bench.config.versions import MACHINERY
 from udg_bench.data.dataset import Dataset
 from udg_bench.data.datasets import DATASETS
 from udg_bench.hashing import file_digest
-from udg_bench.runner.steps import features as frozen
-from udg_bench.runner.steps.evaluate import Evaluate
+from udg_bench.runner import evaluate as frozen
+from udg_bench.runner.evaluate import Evaluate
 from udg_bench.store.cache import Cache
-from udg_bench.versions import MACHINERY
 
 
 def outcome(records):

@@ -10,9 +10,9 @@ import torch
 from helpers import refused, write
 from processes import SMALL, Forked, finish, logs, marks, outcomes, small_folder, wait_for
 
+from udg_bench.config.parse import sbatch
 from udg_bench.engine.device import Device
-from udg_bench.runner.parse import sbatch
-from udg_bench.runner.steps.checkpointer import CacheCheckpointer
+from udg_bench.runner.checkpoint import CacheCheckpointer
 from udg_bench.store.cache import Cache
 
 SWEEP = [*SMALL, "--method=dimae,erm", "--fractions=5,50", "--set=finetune.batch=4"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from processes import logs
 
-from udg_bench.runner.steps.checkpointer import CacheCheckpointer
+from udg_bench.runner.checkpoint import CacheCheckpointer
 
 PLUGIN = """
 from udg_bench import LoopMethod, register_method

@@ -9,16 +9,16 @@ import torch
 from helpers import refused
 
 import udg_bench
+from udg_bench.config.settings import Optimizer
 from udg_bench.data.catalog import Catalog
 from udg_bench.engine.optim import ScheduledOptimizer
 from udg_bench.engine.snapshot import restore
 from udg_bench.progress import Progress
-from udg_bench.runner.method.seen import Seen
-from udg_bench.settings import Optimizer
 from udg_bench.store.cache import Cache
 from udg_bench.store.checkpoints import read_checkpoint
 from udg_bench.store.records import pack, with_defaults
 from udg_bench.store.results import read_record
+from udg_bench.weights.seen import Seen
 
 V1 = Path(__file__).parents[1] / "stored" / "v1"
 

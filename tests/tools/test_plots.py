@@ -7,7 +7,7 @@ import torch
 from helpers import refused
 from PIL import Image
 
-from udg_bench.nn.masking import patchify, unpatchify
+from udg_bench.nn.patches import patchify, unpatchify
 from udg_bench.report import figures
 from udg_bench.tools import plot as plotting
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from udg_bench import lookup
 from udg_bench.cli import options
+from udg_bench.config import lookup
+from udg_bench.config.plugins import check_name
 from udg_bench.errors import UserError
 from udg_bench.hashing import PACKAGE
-from udg_bench.plugins import check_name
 
 
 @click.command("new-method")
@@ -52,7 +52,7 @@ def check_method(name: str, **typed: Any) -> None:
     """Test a method on a tiny model: its loss, its features, its seed and its saved state."""
     spec = options.spec(methods=name, **typed)
 
-    from udg_bench.runner.planning.rows import Rows
+    from udg_bench.runner.rows import Rows
     from udg_bench.runner.terminal import Terminal
     from udg_bench.tools.check_method import Checks
 

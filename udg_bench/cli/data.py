@@ -46,7 +46,7 @@ def check(what: str, data: str | None, cache: str | None, as_json: bool) -> None
         raise UserError(f"There is no such folder or file. {unknown('data set', what, DATASETS)}")
 
     from udg_bench.data.catalog import Catalog
-    from udg_bench.data.images.inspection import findings
+    from udg_bench.data.inspection import findings
     from udg_bench.report.data_table import report
     from udg_bench.runner.terminal import Terminal, print_report
     from udg_bench.store.cache import Cache

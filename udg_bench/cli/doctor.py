@@ -11,7 +11,7 @@ import click
 
 from udg_bench.cli import options
 from udg_bench.cli.speed import speed_table
-from udg_bench.report.words import plural, size_text
+from udg_bench.progress import plural, size_text
 
 if TYPE_CHECKING:
     from udg_bench.tools.doctor import Report

@@ -9,9 +9,9 @@ from typing import get_args
 import click
 
 from udg_bench.cli import options
+from udg_bench.config import parse
 from udg_bench.errors import UserError, unknown
-from udg_bench.report.words import plural, size_text
-from udg_bench.runner import parse
+from udg_bench.progress import plural, size_text
 from udg_bench.store import housekeeping
 from udg_bench.store.cache import Cache
 from udg_bench.store.sweeps import JobStatus, State, Sweep

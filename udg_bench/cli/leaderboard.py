@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from udg_bench.cli import options
+from udg_bench.config import parse
 from udg_bench.errors import UserError, listing
+from udg_bench.progress import plural
 from udg_bench.report import formats
-from udg_bench.report.words import plural
-from udg_bench.runner import parse
 from udg_bench.store.files import check_replaceable, write_whole
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ from typing import Any
 
 import click
 
-from udg_bench import lookup
 from udg_bench.cli import options
-from udg_bench.config import field_names
+from udg_bench.config import lookup
+from udg_bench.config.recipes import Facts
+from udg_bench.config.schema import field_names
 from udg_bench.data.datasets import DATASETS
 from udg_bench.evaluation import evaluators
 from udg_bench.evaluation.evaluators import EVALUATORS
-from udg_bench.recipes import Facts
-from udg_bench.report.words import value_text
+from udg_bench.progress import value_text
 
 _FLAGS = {"needs_vit": "needs a ViT", "uses_domains": "uses domain ids", "reconstructed": "reconstructed"}
 
@@ -100,7 +100,7 @@ def list_(what: str, plugins: tuple[str, ...], as_json: bool) -> None:
 def settings(method: str, preset: str, backbone: str | None, plugins: tuple[str, ...], as_json: bool) -> None:
     """Show the keys that --set takes for METHOD, with their values at a preset."""
     from udg_bench.nn.architectures import family
-    from udg_bench.runner.method.resolve import Resolver, method_class, resolve_backbone
+    from udg_bench.runner.rows import Resolver, method_class, resolve_backbone
 
     presets, overrides = lookup.preset_chain(preset), {"backbone.name": backbone} if backbone else {}
     found = _plugins(plugins)

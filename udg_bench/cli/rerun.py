@@ -10,7 +10,7 @@ import click
 
 from udg_bench.cli import options
 from udg_bench.errors import UserError
-from udg_bench.report.words import one_line
+from udg_bench.progress import one_line
 
 
 @click.command()

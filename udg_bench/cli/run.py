@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from udg_bench import lookup
 from udg_bench.cli import options
+from udg_bench.config import lookup
 from udg_bench.runner.spec import RunSpec
 
 
@@ -42,7 +42,7 @@ def evaluate(features: Path, as_json: bool, **typed: Any) -> None:
     """Score a file of FEATURES, as `embed` writes it: an .npz with the arrays `features` and `paths`."""
     spec = options.spec(methods="no-pretrain", **typed)
 
-    from udg_bench.runner.method.given_features import GivenFeatures
+    from udg_bench.weights.feature_file import GivenFeatures
 
     _run(replace(spec, given=GivenFeatures(features.expanduser())), as_json)
 
@@ -52,9 +52,9 @@ def _run(spec: RunSpec, as_json: bool) -> None:
 
     from udg_bench.engine import signals
     from udg_bench.report.run_table import report
-    from udg_bench.runner.process_group import is_follower
     from udg_bench.runner.run import run_spec
     from udg_bench.runner.terminal import Terminal, print_report
+    from udg_bench.runner.workspace import is_follower
 
     with signals.raising(), redirect_stdout(sys.stderr):  # a method's own prints must not spoil the JSON
         outcome = run_spec(spec, Terminal())

@@ -10,7 +10,7 @@ import click
 
 from udg_bench.cli import options
 from udg_bench.errors import UserError, listing
-from udg_bench.report.words import duration, size_text
+from udg_bench.progress import duration, size_text
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -32,7 +32,7 @@ def speed(seconds: float, as_json: bool, **typed: Any) -> None:
         raise UserError(f"--seconds must be between 0 and {_LONGEST}, not {seconds:g}.")
     spec = options.spec(**typed)
 
-    from udg_bench.runner.preflight.summary import describe_device
+    from udg_bench.runner.preflight import describe_device
     from udg_bench.runner.terminal import Terminal, print_report
     from udg_bench.tools.speed import measure
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from udg_bench.cli import options
-from udg_bench.tuning.rules import ORACLE
+from udg_bench.protocols.tuning import ORACLE
 
 _PATH = click.Path(path_type=Path)
 

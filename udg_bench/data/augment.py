@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.data.sampler import Draws
-from udg_bench.data.transfer import send
-from udg_bench.data.transforms import image_ops
-from udg_bench.data.transforms.rand_augment import OPERATIONS
+from udg_bench.config.settings import MAX_IMAGE_SIZE
+from udg_bench.data import transforms as image_ops
+from udg_bench.data.sampler import Draws, send
+from udg_bench.data.transforms import OPERATIONS
 from udg_bench.errors import UserError
-from udg_bench.settings import MAX_IMAGE_SIZE
 
 _CROP_TRIES = 10
 _JITTERS = (image_ops.brightness, image_ops.contrast, image_ops.saturation, image_ops.hue)

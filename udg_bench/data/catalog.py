@@ -7,13 +7,13 @@ from pathlib import Path
 from udg_bench.data.dataset import Dataset
 from udg_bench.data.datasets import DATASETS
 from udg_bench.data.definition import Copy, Definition
-from udg_bench.data.images.inspection import without_unreadable
-from udg_bench.data.images.pixels import unreadable
+from udg_bench.data.inspection import without_unreadable
 from udg_bench.data.io.folders import locate
 from udg_bench.data.io.survey import tell
+from udg_bench.data.names import canonical
+from udg_bench.data.pixels import unreadable
 from udg_bench.data.spelling import check_spelling
 from udg_bench.errors import UserError
-from udg_bench.names import canonical
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 

@@ -2,6 +2,8 @@
 
 Nothing here carries state from step to step or touches a global generator, so one seed gives
 every method the same images in the same order.
+
+Moving small tensors to a device without making the host wait for it.
 """
 
 import copy
@@ -14,8 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from udg_bench.data.images.pixels import CHUNK, ImageRows, Pixels
-from udg_bench.data.transfer import send
+from udg_bench.data.pixels import CHUNK, ImageRows, Pixels
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from ordinary memory would first wait for all that the GPU has queued."""
+    if device.type == "cuda" and not tensor.is_cuda:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
 
 _ORDER, _DRAWS = 0, 1  # separate random streams
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from udg_bench.data.copies.search import find_copies
+from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import SPLITS, Dataset, Sample, Shard
-from udg_bench.data.images.shades import with_shades
+from udg_bench.data.pixels import with_shades
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from itertools import combinations
 
 from udg_bench.data.dataset import Dataset
+from udg_bench.data.names import bare, is_slip
 from udg_bench.errors import UserError
-from udg_bench.names import bare, is_slip
 
 _RARE = 0.1  # of the images of the class whose name it resembles
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from udg_bench.data.transfer import send
+from udg_bench.data.sampler import send
 from udg_bench.engine import driver
 from udg_bench.engine.group import launched_size
 from udg_bench.engine.memory import available

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from udg_bench.settings import Optimizer
+from udg_bench.config.settings import Optimizer
 
 Parameters = Iterable[tuple[str, nn.Parameter]]
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from udg_bench.data.images.pixels import ImageRows, Pixels
+from udg_bench.data.pixels import ImageRows, Pixels
 from udg_bench.engine.device import repeatable
 from udg_bench.errors import DivergedError
 from udg_bench.nn.encoder import Encoder

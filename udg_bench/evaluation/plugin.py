@@ -10,13 +10,13 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
-from udg_bench import plugins
-from udg_bench.config import field_names
+from udg_bench.config import plugins
+from udg_bench.config.schema import field_names
+from udg_bench.config.settings import Settings
 from udg_bench.engine.device import seeded
 from udg_bench.errors import JobError, UserError
 from udg_bench.evaluation.base import Classes, Evaluator
 from udg_bench.evaluation.features import Features
-from udg_bench.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from udg_bench.config import Positive
+from udg_bench.config.schema import Positive
+from udg_bench.config.settings import Optimizer
 from udg_bench.data.sampler import Sources
 from udg_bench.methods.base import Batch
 from udg_bench.methods.momentum_contrast import AdversarialConfig, MomentumContrast
-from udg_bench.nn.contrastive import batch_info_nce
-from udg_bench.nn.negatives import ascend
-from udg_bench.settings import Optimizer
+from udg_bench.nn.contrastive import ascend, batch_info_nce
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from lightly.loss import BarlowTwinsLoss
 from lightly.models.modules.heads import BarlowTwinsProjectionHead
 from torch import Tensor
 
-from udg_bench.config import Positive, Proper, Weight, Width
+from udg_bench.config.schema import Positive, Proper, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views

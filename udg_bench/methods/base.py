@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from udg_bench.config.settings import Optimizer
 from udg_bench.data.augment import View, whole
-from udg_bench.data.sampler import Draws, Sources
-from udg_bench.data.transfer import send
+from udg_bench.data.sampler import Draws, Sources, send
 from udg_bench.engine.device import Device
 from udg_bench.engine.group import ALONE, Collectives
 from udg_bench.engine.loop import LOSS, Checkpointer, Logger, Loss, Task, Terms, never, train
@@ -21,7 +21,6 @@ from udg_bench.engine.recompute import recomputing
 from udg_bench.errors import JobError
 from udg_bench.nn.encoder import Encoder, evaluating
 from udg_bench.progress import Advance
-from udg_bench.settings import Optimizer
 
 _IMAGES_AT_ONCE = 128
 

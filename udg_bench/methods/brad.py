@@ -15,13 +15,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Positive, Weight, Width
+from udg_bench.config.schema import Positive, Weight, Width
 from udg_bench.methods.base import Batch
 from udg_bench.methods.momentum_contrast import ContrastConfig, MomentumContrast
-from udg_bench.nn.contrastive import positive_log_probability, unit
+from udg_bench.nn.contrastive import Held, Queue, positive_log_probability, unit
 from udg_bench.nn.edges import EdgeNetwork, canny
 from udg_bench.nn.information import reverse_gradient
-from udg_bench.nn.negatives import Held, Queue
 
 _FAINT = 1e-3
 

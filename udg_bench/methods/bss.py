@@ -10,7 +10,7 @@ swap, and jitter, grey and blur after it; the rest is our SimCLR v2's.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from udg_bench.config import Share
+from udg_bench.config.schema import Share
 from udg_bench.data.augment import View
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch

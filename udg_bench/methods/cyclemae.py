@@ -21,13 +21,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Positive, Weight
+from udg_bench.config.schema import Positive, Weight
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
 from udg_bench.nn.contrastive import paired_info_nce
 from udg_bench.nn.decoder import Decoder
-from udg_bench.nn.masking import unpatchify
+from udg_bench.nn.patches import unpatchify
 
 
 @dataclass(frozen=True)

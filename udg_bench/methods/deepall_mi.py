@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from udg_bench.config import Proper, Weight, Width
+from udg_bench.config.schema import Proper, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.nn.information import InformationConstraints

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Share
+from udg_bench.config.schema import Share
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
-from udg_bench.nn.mixes import Mix, mix
-from udg_bench.nn.stylemix import other_domain_weights
+from udg_bench.nn.stylemix import Mix, mix, other_domain_weights
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from udg_bench.config import Positive, Share
+from udg_bench.config.schema import Positive, Share
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Distillation, DistillationConfig, PrototypeCount
 from udg_bench.methods.views import byol_views
-from udg_bench.nn.assignments import LearnedPrototypes, cross_view_entropy
 from udg_bench.nn.clock import Clock
+from udg_bench.nn.contrastive import Held, LearnedPrototypes, cross_view_entropy
 from udg_bench.nn.momentum import MomentumCopy, rising
-from udg_bench.nn.negatives import Held
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config import Count, Depth, Positive, Proper, Weight
+from udg_bench.config.schema import Count, Depth, Positive, Proper, Weight
+from udg_bench.config.settings import Optimizer
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
 from udg_bench.nn.decoder import transformer, xavier_init
 from udg_bench.nn.information import mlp
-from udg_bench.nn.masking import count_visible, random_mask
-from udg_bench.settings import Optimizer
+from udg_bench.nn.patches import count_visible, random_mask
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Positive
+from udg_bench.config.schema import Positive
+from udg_bench.config.settings import Optimizer
 from udg_bench.data.sampler import Sources
 from udg_bench.methods.base import Batch
 from udg_bench.methods.momentum_contrast import AdversarialConfig, MomentumContrast
-from udg_bench.nn.contrastive import positive_log_probability
+from udg_bench.nn.contrastive import ascend, positive_log_probability
 from udg_bench.nn.information import SmallConvNet
-from udg_bench.nn.negatives import ascend
-from udg_bench.settings import Optimizer
 
 
 @dataclass(frozen=True)

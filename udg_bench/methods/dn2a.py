@@ -20,14 +20,13 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Count, Positive, Proper, Share, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import moco_views
 from udg_bench.nn.clock import Clock
-from udg_bench.nn.contrastive import cosines, paired_info_nce
+from udg_bench.nn.contrastive import Held, Queue, cosines, paired_info_nce
 from udg_bench.nn.information import mlp
-from udg_bench.nn.negatives import Held, Queue
 
 
 @dataclass(frozen=True)

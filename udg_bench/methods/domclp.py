@@ -19,15 +19,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Count, Positive, Proper, Weight, Width
+from udg_bench.config.schema import Count, Positive, Proper, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import Sources
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import moco_views
-from udg_bench.nn.contrastive import paired_info_nce, unit
+from udg_bench.nn.contrastive import Prototypes, paired_info_nce, unit
 from udg_bench.nn.information import mlp
-from udg_bench.nn.prototypes import Prototypes
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from lightly.models.modules.heads import LeJEPAProjectionHead
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config import Proper, Share, Width
+from udg_bench.config.schema import Proper, Share, Width
 from udg_bench.data.augment import View
-from udg_bench.data.transfer import send
+from udg_bench.data.sampler import send
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Crops, MultiCrop, MultiCropConfig
 from udg_bench.methods.views import byol_views

@@ -13,12 +13,12 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config import Count, Depth, Proper, Width
+from udg_bench.config.schema import Count, Depth, Proper, Width
 from udg_bench.data.augment import View
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.nn.decoder import Decoder, StoredDecoder
-from udg_bench.nn.masking import count_visible, random_mask
+from udg_bench.nn.patches import count_visible, random_mask
 
 
 @dataclass(frozen=True)

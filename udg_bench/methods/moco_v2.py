@@ -8,8 +8,7 @@ from torch import Tensor
 
 from udg_bench.methods.base import Batch
 from udg_bench.methods.momentum_contrast import ContrastConfig, MomentumContrast
-from udg_bench.nn.contrastive import positive_log_probability
-from udg_bench.nn.negatives import Held, Queue
+from udg_bench.nn.contrastive import Held, Queue, positive_log_probability
 
 
 class MoCoV2(MomentumContrast):

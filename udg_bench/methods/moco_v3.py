@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from lightly.models.modules.heads import MoCoProjectionHead
 from torch import Tensor
 
-from udg_bench.config import Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Positive, Proper, Share, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views

@@ -7,14 +7,14 @@ import torch
 from lightly.models.modules.heads import MoCoProjectionHead
 from torch import Tensor, nn
 
-from udg_bench.config import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.settings import Optimizer
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import Draws, Sources, shuffled_rows
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import moco_views
 from udg_bench.nn.contrastive import unit
 from udg_bench.nn.momentum import MomentumCopy
-from udg_bench.settings import Optimizer
 
 BANK_OPTIMIZER = Optimizer("sgd", lr=3.0, weight_decay=1e-4, momentum=0.9, warmup=0.0, schedule="constant")
 _FILL_BATCH = 128

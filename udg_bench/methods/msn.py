@@ -16,14 +16,14 @@ from lightly.models.modules.heads import MSNProjectionHead
 from pydantic import Field
 from torch import Tensor
 
-from udg_bench.config import Positive, Proper, Share, Weight
+from udg_bench.config.schema import Positive, Proper, Share, Weight
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Crops, Distillation, DistillationConfig, Iterations, PrototypeCount
 from udg_bench.methods.views import moco_views
-from udg_bench.nn.assignments import LearnedPrototypes, sinkhorn
-from udg_bench.nn.masking import random_mask
+from udg_bench.nn.contrastive import LearnedPrototypes, sinkhorn
 from udg_bench.nn.momentum import MomentumCopy
+from udg_bench.nn.patches import random_mask
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from udg_bench.config import Proper, Share, Weight, Width
+from udg_bench.config.schema import Proper, Share, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.errors import UserError
 from udg_bench.methods.base import LoopMethod

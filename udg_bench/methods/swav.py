@@ -14,14 +14,13 @@ import torch
 from lightly.models.modules.heads import SwaVProjectionHead
 from torch import Tensor, nn
 
-from udg_bench.config import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Count, Positive, Proper, Share, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Crops, Iterations, MultiCrop, MultiCropConfig, PrototypeCount
 from udg_bench.methods.views import moco_views
-from udg_bench.nn.assignments import LearnedPrototypes, cross_view_entropy, sinkhorn
 from udg_bench.nn.clock import Clock
-from udg_bench.nn.negatives import Held, Queue
+from udg_bench.nn.contrastive import Held, LearnedPrototypes, Queue, cross_view_entropy, sinkhorn
 
 
 @dataclass(frozen=True)

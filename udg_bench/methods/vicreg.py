@@ -13,7 +13,7 @@ from lightly.models.modules.heads import VICRegProjectionHead
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config import Proper, Weight, Width
+from udg_bench.config.schema import Proper, Weight, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views

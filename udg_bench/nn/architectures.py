@@ -11,10 +11,10 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import PretrainedCfg, is_model_in_modules, split_model_name_tag
 from torch import nn
 
+from udg_bench.config.settings import Backbone
 from udg_bench.errors import UserError, unknown
 from udg_bench.nn import conv_stem
 from udg_bench.nn.encoder import EncoderSpec
-from udg_bench.settings import Backbone
 
 _VIT_MODULES = ("vision_transformer", "deit")
 _SIZED_VIT = re.compile(

@@ -1,8 +1,23 @@
-"""InfoNCE, as pure functions of unnormalised embeddings. They compute in float32."""
+"""Prototypes from k-means within each domain, with PCL's concentrations (Li et al., ICLR 2021).
 
+Soft assignments of embeddings to learned prototypes, as SwAV, DINO and MSN make them.
+
+Stores of negatives for contrastive losses.
+
+InfoNCE, as pure functions of unnormalised embeddings. They compute in float32.
+"""
+
+import warnings
+
+import numpy as np
 import torch
-from torch import Tensor
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
+from torch import Tensor, nn
 from torch.nn import functional as F
+
+from udg_bench.errors import DivergedError
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -45,3 +60,119 @@ def positive_log_probability(
     others = others if excluded is None else others.masked_fill(excluded, -torch.inf)
     positive = (unit(queries) * unit(keys)).sum(dim=1, keepdim=True)
     return (torch.cat([positive, others], dim=1) / temperature).log_softmax(dim=1)[:, 0]
+
+
+class Queue(nn.Module):
+    """The latest `size` keys, at unit length. It starts with random ones.
+
+    With `owned`, it also knows which image each key came from.
+    """
+
+    keys: Tensor
+    position: Tensor
+    owners: Tensor | None
+
+    def __init__(self, size: int, width: int, owned: bool = False) -> None:
+        super().__init__()
+        self.register_buffer("keys", unit(torch.randn(size, width)))
+        self.register_buffer("position", torch.zeros((), dtype=torch.long))
+        self.register_buffer("owners", torch.full((size,), -1) if owned else None)
+
+    @torch.no_grad()
+    def push(self, keys: Tensor, owners: Tensor | None = None) -> None:
+        size = len(self.keys)
+        keys = keys[-size:]
+        places = (self.position + torch.arange(len(keys), device=keys.device)) % size
+        self.keys.index_copy_(0, places, unit(keys))
+        if self.owners is not None and owners is not None:
+            self.owners.index_copy_(0, places, owners[-size:])
+        self.position.add_(len(keys)).remainder_(size)
+
+
+class Held:
+    """Rows of a step's batch that wait for its end, so that no part of the batch sees another's."""
+
+    def __init__(self) -> None:
+        self._parts: list[Tensor] = []
+
+    def add(self, rows: Tensor) -> None:
+        self._parts.append(rows.detach())
+
+    def take(self) -> Tensor:
+        parts, self._parts = self._parts, []
+        return torch.cat(parts)
+
+
+def ascend(loss: Tensor) -> Tensor:
+    """Zero, with the gradient of `-loss`. Added to another loss, one backward pass serves both players."""
+    return loss.detach() - loss
+
+
+class LearnedPrototypes(nn.Module):
+    """Embeddings (..., width) to their cosines (..., count) with each prototype."""
+
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, width).uniform_(-(width**-0.5), width**-0.5))
+
+    def forward(self, embeddings: Tensor, learning: Tensor | None = None) -> Tensor:
+        """While the scalar `learning` is false, the prototypes take no gradient."""
+        weight = self.weight if learning is None else torch.where(learning, self.weight, self.weight.detach())
+        return cosines(embeddings, weight)
+
+
+@torch.no_grad()
+def sinkhorn(logits: Tensor, iterations: int, counted: Tensor | None = None) -> Tensor:
+    """(N, K): each row's softmax, rescaled by Sinkhorn-Knopp so that the K prototypes are used equally.
+
+    Only the rows that `counted` (N,) marks weigh in that balance. Logarithms keep any temperature finite.
+    """
+    weights = torch.zeros_like(logits[:, :1]) if counted is None else counted[:, None].float().log()
+    for _ in range(iterations):
+        logits = (logits - (logits + weights).logsumexp(dim=0)).log_softmax(dim=1)
+    return logits.softmax(dim=1)
+
+
+def cross_view_entropy(targets: Tensor, logits: Tensor) -> Tensor:
+    """The mean cross-entropy from each view's `targets` (T, B, K) to every other view's `logits` (V, B, K).
+
+    The first T of the V views are those that gave the targets.
+    """
+    log_p = logits.log_softmax(dim=2)
+    others = (log_p.sum(dim=0) - log_p[: len(targets)]) / (len(logits) - 1)
+    return -(targets * others).sum(dim=2).mean()
+
+
+class Prototypes(nn.Module):
+    """`count` clusters in each domain, and the cluster of every source image."""
+
+    centres: Tensor  # (n_domains, count, width), at unit length
+    temperatures: Tensor  # (n_domains, count): a looser cluster has a higher one
+    assignments: Tensor  # (n_domains, images of the largest domain)
+
+    def __init__(self, domain_sizes: tuple[int, ...], count: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centres", unit(torch.randn(len(domain_sizes), count, width)))
+        self.register_buffer("temperatures", torch.ones(len(domain_sizes), count))
+        self.register_buffer("assignments", torch.zeros(len(domain_sizes), max(domain_sizes), dtype=torch.long))
+
+    def fit(self, domain: int, embeddings: Tensor, mean_temperature: float, seed: int) -> None:
+        points, count = unit(embeddings).cpu().double().numpy(), self.centres.shape[1]
+        if not np.isfinite(points).all():
+            raise DivergedError("the projections to cluster are not finite; try a lower learning rate")
+        # On several threads, scikit-learn adds partial sums in the order in which they finish.
+        with threadpool_limits(1, "openmp"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # fewer distinct points than clusters
+            means = KMeans(count, init="random", n_init=5, max_iter=20, random_state=seed).fit(points)
+        sizes = np.bincount(means.labels_, minlength=count)
+        distances = np.linalg.norm(points - means.cluster_centers_[means.labels_], axis=1)
+        spread = np.bincount(means.labels_, distances, count) / np.maximum(sizes, 1) / np.log(sizes + 10)
+        spread = np.where(sizes > 1, spread, spread.max())
+        spread = np.maximum(spread.clip(*np.percentile(spread, [10, 90])), 1e-6)
+        self.centres[domain] = unit(torch.from_numpy(means.cluster_centers_))
+        self.temperatures[domain] = torch.from_numpy(mean_temperature * spread / spread.mean())
+        self.assignments[domain, : len(points)] = torch.from_numpy(means.labels_)
+
+    def logits(self, embeddings: Tensor, domains: Tensor) -> Tensor:
+        """(B, count), against the prototypes of each image's own domain."""
+        return (unit(embeddings)[:, None] * self.centres[domains]).sum(dim=2) / self.temperatures[domains]

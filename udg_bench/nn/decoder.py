@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from udg_bench.errors import UserError
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.last_block import outputs_at
-from udg_bench.nn.positions import resample, sincos
+from udg_bench.nn.patches import resample, sincos
 
 
 def xavier_init(module: nn.Module) -> None:

@@ -20,13 +20,12 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.data.images.decode import as_rgb, resize
+from udg_bench.data.images import as_rgb, resize
 from udg_bench.errors import UserError, describe
 from udg_bench.hashing import digest
 from udg_bench.nn import conv_stem, transformers_backbone
 from udg_bench.nn.information import mlp
-from udg_bench.nn.masking import blanked, chosen_patches, rows_of
-from udg_bench.nn.positions import interpolate
+from udg_bench.nn.patches import blanked, chosen_patches, interpolate, rows_of
 
 # A file has the lowest version that can hold it.
 ENCODER_VERSION, _PROJECTED_VERSION, _TRANSFORMERS_VERSION = 1, 2, 3

@@ -7,7 +7,7 @@ from udg_bench.errors import UserError, describe
 from udg_bench.nn.architectures import is_plain_vit, is_resnet, native_size
 from udg_bench.nn.decoder import xavier_init
 from udg_bench.nn.encoder import Encoder, EncoderSpec
-from udg_bench.nn.positions import sincos
+from udg_bench.nn.patches import sincos
 
 # timm has no exception of its own for arguments or images that a model cannot take.
 _TIMM_ERRORS = (AssertionError, TypeError, ValueError, RuntimeError, ZeroDivisionError, IndexError)

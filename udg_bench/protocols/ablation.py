@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from udg_bench.config.recipes import Axis, Protocol
 from udg_bench.errors import UserError
-from udg_bench.recipes import Axis, Protocol
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from udg_bench.data.names import canonical
 from udg_bench.errors import unknown
-from udg_bench.names import canonical
 
 
 @dataclass(frozen=True)

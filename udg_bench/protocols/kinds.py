@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 
+from udg_bench.config.recipes import Protocol
 from udg_bench.errors import UserError, unknown
 from udg_bench.protocols import cross_domain, development, development_across, in_domain
 from udg_bench.protocols.cells import Amount, Cell, chosen
-from udg_bench.recipes import Protocol
 
 
 class Kind(typing.Protocol):

@@ -10,11 +10,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from udg_bench.progress import plural
 from udg_bench.report.holes import Hole, fill_commands
 from udg_bench.report.row_identity import Result, grouped
 from udg_bench.report.stats import ACCURACY, DIFFERENCE, Estimate, ImageNoise, Interval, Scoring, Summary
 from udg_bench.report.titles import backbone_title, init_title
-from udg_bench.report.words import plural
 from udg_bench.store.records import Named, PretrainingWork, Record
 
 AVERAGE, OVERALL, SOURCE_VAL, GAIN = "Avg.", "Overall", "Source val.", "Gain"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from udg_bench.data.datasets import DATASETS
-from udg_bench.names import canonical
+from udg_bench.data.names import canonical
 from udg_bench.protocols.kinds import kind_of
 from udg_bench.report.board import AVERAGE, OVERALL, SOURCE_VAL
 from udg_bench.store.records import Record

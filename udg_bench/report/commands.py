@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, get_type_hints
 
-from udg_bench import lookup
-from udg_bench.config import TomlTable, build, defaults, dotted, parse_value
+from udg_bench.config import lookup
+from udg_bench.config.recipes import MethodTable, Sizes
+from udg_bench.config.resolve import resolve, with_protocol
+from udg_bench.config.schema import TomlTable, build, defaults, dotted, parse_value
+from udg_bench.config.settings import Settings
 from udg_bench.hashing import plain
-from udg_bench.recipes import MethodTable, Sizes
+from udg_bench.progress import value_text
 from udg_bench.report.row_identity import CONTROLS, NAMED_IN_COLUMNS, Result
-from udg_bench.report.words import value_text
-from udg_bench.resolve import resolve, with_protocol
-from udg_bench.settings import Settings
 from udg_bench.store.records import Record
 
 _RECIPE = ("method.", "optimizer.")

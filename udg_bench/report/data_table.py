@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from udg_bench.errors import listing
-from udg_bench.report.words import plural
+from udg_bench.progress import plural
 
 
 def new_table() -> Table:

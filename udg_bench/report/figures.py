@@ -15,8 +15,8 @@ from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
 from udg_bench.errors import UserError
+from udg_bench.progress import value_text
 from udg_bench.report.stats import Summary
-from udg_bench.report.words import value_text
 from udg_bench.store.files import check_replaceable, write_whole
 from udg_bench.store.records import Tuning
 

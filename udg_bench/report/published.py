@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from udg_bench import lookup
-from udg_bench.config import build, read_recipe
+from udg_bench.config import lookup
+from udg_bench.config.schema import build, read_recipe
 from udg_bench.data.datasets import DATASETS
 from udg_bench.errors import UserError
 from udg_bench.report.board import AVERAGE, OVERALL, Group, Panel, Row, Table, TableCell

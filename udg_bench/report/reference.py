@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from textwrap import fill
 
-from udg_bench.config import RECIPE_VERSION, build, read_recipe
+from udg_bench.config.schema import RECIPE_VERSION, build, read_recipe
 from udg_bench.errors import UserError
 
 FILE = "reference.toml"

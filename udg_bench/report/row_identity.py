@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from udg_bench.report.words import row_name, tuned, value_text
+from udg_bench.progress import row_name, tuned, value_text
 from udg_bench.store.records import CodeIdentity, Record
 
 T = TypeVar("T")

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from rich.text import Text
 
+from udg_bench.progress import one_line
 from udg_bench.protocols.kinds import kind_of
 from udg_bench.report.board import COMPUTE, OVERALL, RANK, Table
 from udg_bench.report.formats.lines import HOLE, name
@@ -15,7 +16,6 @@ from udg_bench.report.row_identity import CONTROLS, grouped
 from udg_bench.report.searches import EDGE, winners
 from udg_bench.report.stats import Summary
 from udg_bench.report.tabulate import Tabulator
-from udg_bench.report.words import one_line
 from udg_bench.store.records import Planned, Record
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from udg_bench import lookup
-from udg_bench.config import Count, build, read_recipe
+from udg_bench.config import lookup
+from udg_bench.config.recipes import Percent
+from udg_bench.config.schema import Count, build, read_recipe
 from udg_bench.errors import UserError, unknown
-from udg_bench.recipes import Percent
+from udg_bench.progress import UPPER_BOUND
 from udg_bench.report.board import EVALUATORS, Group, Panel, Row, Table
 from udg_bench.report.commands import is_shipped, weights_file
 from udg_bench.report.holes import Hole
@@ -19,7 +20,6 @@ from udg_bench.report.ranking import rank
 from udg_bench.report.reference import REFERENCE
 from udg_bench.report.row_names import described
 from udg_bench.report.titles import method_of, shipped_recipes
-from udg_bench.report.words import UPPER_BOUND
 
 
 @dataclass(frozen=True)

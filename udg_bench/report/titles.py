@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from udg_bench import lookup
-from udg_bench.recipes import MethodTable
+from udg_bench.config import lookup
+from udg_bench.config.recipes import MethodTable
 from udg_bench.store.records import Record
 
 _LETTERS = {"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H", "giant": "g"}

@@ -4,12 +4,11 @@ Each step takes what the cache has. Work that another process holds is left to i
 """
 
 from udg_bench.errors import JobError
+from udg_bench.runner.checkpoint import discard_checkpoints, discarding_if_unsound
+from udg_bench.runner.evaluate import Evaluate, FrozenEncoder
+from udg_bench.runner.graph import Job, Scoring
 from udg_bench.runner.ledger import Ledger
-from udg_bench.runner.planning.graph import Job, Scoring
-from udg_bench.runner.steps.checkpointer import discard_checkpoints, discarding_if_unsound
-from udg_bench.runner.steps.evaluate import Evaluate
-from udg_bench.runner.steps.features import FrozenEncoder
-from udg_bench.runner.steps.train import make_encoder
+from udg_bench.runner.train import make_encoder
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Artifact
 

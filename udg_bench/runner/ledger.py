@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from udg_bench.config.plugins import located
 from udg_bench.engine.memory import is_out_of_memory, release
 from udg_bench.errors import DivergedError, JobError, UserError
-from udg_bench.plugins import located
-from udg_bench.runner.planning.graph import Graph, Job, Scoring, Task
-from udg_bench.runner.steps.logger import log_file
-from udg_bench.runner.steps.record import PlannedCell
+from udg_bench.runner.evaluate import PlannedCell
+from udg_bench.runner.graph import Graph, Job, Scoring, Task
+from udg_bench.runner.logger import log_file
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Address
 from udg_bench.store.files import claimed

@@ -1,39 +1,127 @@
-"""From a `RunSpec` to jobs. It takes no training step and writes no result, and no job reads the spec."""
+"""From a `RunSpec` to jobs. It takes no training step and writes no result, and no job reads the spec.
 
+The part of a record that is known before anything runs.
+"""
+
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from udg_bench import lookup
+from udg_bench.config import lookup
+from udg_bench.config.recipes import Facts, Preset, Protocol
+from udg_bench.config.resolve import with_protocol
+from udg_bench.config.schema import defaults, field_names
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.dataset import Dataset, Shard
 from udg_bench.data.datasets import DATASETS
 from udg_bench.engine.device import Device
 from udg_bench.errors import UserError
+from udg_bench.hashing import plain
 from udg_bench.progress import Progress
 from udg_bench.protocols.ablation import Point, points
 from udg_bench.protocols.cells import Amount, Cell
 from udg_bench.protocols.kinds import kind_of, plan_cells, with_sources
-from udg_bench.recipes import Preset, Protocol
-from udg_bench.resolve import with_protocol
-from udg_bench.runner.devices import choose_devices
-from udg_bench.runner.method.initialization import Initialization
-from udg_bench.runner.method.resolve import ResolvedMethod
-from udg_bench.runner.planning import validate
-from udg_bench.runner.planning.describe import Describer
-from udg_bench.runner.planning.graph import Graph
-from udg_bench.runner.planning.images import RunImages, file_name, run_images
-from udg_bench.runner.planning.leaks import Leaks, recognise
-from udg_bench.runner.planning.rows import Rows
-from udg_bench.runner.process_group import ProcessGroup
+from udg_bench.runner import checks as validate
+from udg_bench.runner.checks import Leaks, recognise
+from udg_bench.runner.evaluate import Evaluate, PlannedCell, Split
+from udg_bench.runner.graph import Graph
+from udg_bench.runner.pretrain import Pretrain
+from udg_bench.runner.rows import ResolvedMethod, Rows
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.steps.evaluate import Evaluate
-from udg_bench.runner.steps.pretrain import Pretrain
-from udg_bench.runner.steps.record import PlannedCell
-from udg_bench.runner.workspace import Workspace
+from udg_bench.runner.splits import RunImages, file_name, run_images
+from udg_bench.runner.workspace import ProcessGroup, Workspace, choose_devices
 from udg_bench.store.cache import Cache
-from udg_bench.store.records import Planned, Record, with_defaults
+from udg_bench.store.records import RECORD_VERSION, Named, Planned, Record, with_defaults
 from udg_bench.store.results import Results
+from udg_bench.weights.initialization import Initialization
+
+
+@lru_cache(maxsize=256)
+def _counts(split: Split, tests_sources: bool) -> dict[str, Any]:
+    # Pretraining sees the scored images of a development protocol by design.
+    seen = set() if tests_sources else {s.sha256 for subset in (split.sources.all, split.labelled) for s in subset}
+    commonest = max(Counter(sample.label for sample in split.test).values(), default=0)
+    return {
+        "n_labeled": len(split.labelled),
+        "total": len(split.test),
+        "n_seen": sum(sample.sha256 in seen for sample in split.test),
+        "chance": 100 * commonest / max(1, len(split.test)),
+        "labels_sha256": split.labelled.sha256,
+        "test_sha256": split.test.sha256,
+    }
+
+
+@dataclass(frozen=True)
+class Describer:
+    """What all records of a run share."""
+
+    protocol: Protocol
+    preset: str
+    dataset: Dataset
+    protocol_targets: list[str]  # what a full row of their table holds
+    name: str | None
+    data_name: str | None
+    sources_chosen: bool
+    label_list: Named | None
+    pretrain_data: Named | None
+
+    def name_of(self, row: ResolvedMethod) -> str | None:
+        """The user's name is for the row that they asked for."""
+        return None if row.is_control else self.name
+
+    def planned(
+        self, job: Evaluate, cell: Cell, place: dict[str, Any] | None, n_copies: int, target_seen: bool | None
+    ) -> Planned:
+        row, init, dataset = job.pretrain.row, job.pretrain.init, self.dataset
+        settings = row.stated()
+        settings["backbone"] |= {"name": init.spec.name, "init": init.label}  # never a path
+        fields = {
+            "schema_version": RECORD_VERSION,
+            "method": row.name,
+            "name": self.name_of(row),
+            "code": {"method": job.pretrain.identity, "evaluator": job.identity, "edited": job.is_edited},
+            "variant": row.variant,
+            "protocol": self.protocol.name,
+            "kind": self.protocol.kind,
+            "ablation": place,
+            "dataset": dataset.name,
+            "data_name": self.data_name,
+            "synthetic": dataset.synthetic,
+            "data_sha256": dataset.sha256,
+            "data_departure": dataset.departure,
+            "n_skipped": len(dataset.unreadable),
+            "n_classes": len(dataset.classes),
+            "pretrain_data": self.pretrain_data if row.pretrains else None,
+            "preset": self.preset,
+            "backbone": init.spec.name,
+            "init": init.label,
+            "init_sha256": init.weights_sha256,
+            "at_own_size": init.at_own_size,
+            "pooling": init.pooling,
+            "seed": job.pretrain.seed,
+            "progress": job.pretrain.progress,
+            "sources": list(cell.sources),
+            "sources_chosen": self.sources_chosen,
+            "target": cell.target,
+            "protocol_targets": self.protocol_targets,
+            "target_seen": target_seen,
+            "n_copies": n_copies,
+            "label_fraction": cell.amount.fraction,
+            "shots": cell.amount.shots,
+            "label_list": self.label_list,
+            "evaluator": job.evaluator.name,
+            **_counts(job.split, not cell.is_held_out),
+            "facts": {name: getattr(row.table, name) for name in field_names(Facts)},
+            "settings": settings,
+            "method_defaults": plain(defaults(row.cls.Config)),
+            "encoder": plain(init.scored_spec),
+            "protocol_definition": {**plain(self.protocol), "data": None},  # never a path
+            "tuning": None,
+        }
+        return Planned.model_validate(fields)
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,17 @@ from typing import Any
 
 from udg_bench.engine.group import launched_size
 from udg_bench.errors import JobError, listing
-from udg_bench.progress import Progress
-from udg_bench.report.words import plural
+from udg_bench.progress import Progress, plural
+from udg_bench.protocols.tuning import SOURCE
 from udg_bench.runner.launch import launch, title_of
 from udg_bench.runner.launch.cores import sharing_threads, with_helpers
 from udg_bench.runner.launch.torchrun import follow
 from udg_bench.runner.plan import Plan, make_plan, open_workspace, without_recorded
-from udg_bench.runner.preflight.check import begin, check_plan
-from udg_bench.runner.preflight.forecast import Forecast
-from udg_bench.runner.process_group import is_follower
+from udg_bench.runner.preflight import Forecast, begin, check_plan
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.tune import TunedPlan, expected_graph, tune, with_searches
-from udg_bench.runner.tune.search import trial_graph
-from udg_bench.runner.workspace import Workspace
+from udg_bench.runner.tune import TunedPlan, expected_graph, trial_graph, tune, with_searches
+from udg_bench.runner.workspace import Workspace, is_follower
 from udg_bench.store.records import Planned, Record
-from udg_bench.tuning.rules import SOURCE
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from udg_bench.progress import RESUMED, Advance, Progress
+from udg_bench.progress import RESUMED, Advance, Progress, duration
 from udg_bench.report.run_table import report
-from udg_bench.report.words import duration
 from udg_bench.store.records import Planned, Record
 
 _LOG_EVERY = 30.0  # seconds between lines, where there is no terminal to redraw

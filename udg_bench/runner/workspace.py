@@ -1,19 +1,128 @@
-"""Where jobs run: a device, a cache, a folder for records, and the user's terminal."""
+"""Where jobs run: a device, a cache, a folder for records, and the user's terminal.
 
+The processes of a run under torchrun. The first plans and writes, and hands the others each job that they share.
+
+The devices of a run: the one that it is planned for, and those of any other local workers.
+"""
+
+import os
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from udg_bench.data.images.pixels import PixelCache
+import torch
+
+from udg_bench.config.plugins import located
+from udg_bench.config.versions import MACHINERY, machinery_source
+from udg_bench.data.pixels import PixelCache
 from udg_bench.engine.device import Device
+from udg_bench.engine.driver import obstacle
+from udg_bench.engine.group import ALONE, Collectives, join, launched_size
+from udg_bench.errors import JobError, UserError
 from udg_bench.progress import Progress
-from udg_bench.runner.execution import Execution
-from udg_bench.runner.process_group import ProcessGroup
+from udg_bench.runner.spec import Execution
 from udg_bench.store.cache import Address, Artifact, Cache
 from udg_bench.store.results import Results
-from udg_bench.versions import MACHINERY, machinery_source
+
+
+def choose_devices(execution: Execution) -> list[Device]:
+    """One, unless `--launcher local` gives a worker to each of several."""
+    if (execution.is_local or execution.is_on_slurm) and launched_size() > 1:
+        raise UserError("--launcher starts processes of its own: leave out torchrun.")
+    if execution.is_local:
+        devices = _local_devices(execution)
+    elif execution.is_on_slurm:
+        devices = [_cluster_device(execution.device)]
+    else:
+        devices = [Device.choose(execution.device)]
+    return [device.in_precision(execution.precision) for device in devices]
+
+
+def _cluster_device(name: str) -> Device:
+    """A login node has no GPU to ask. One too old for bf16 only makes the plan miss what is cached."""
+    if name not in ("auto", "cuda", "cpu"):
+        raise UserError("With --launcher slurm the cluster chooses the GPU: give --device cuda or --device cpu.")
+    return Device.choose("cpu") if name == "cpu" else Device(torch.device("cuda"), "bf16")
+
+
+def _local_devices(execution: Execution) -> list[Device]:
+    names = list(execution.devices)
+    if not names and execution.device in ("auto", "cuda"):
+        names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if not names:
+        remedy = obstacle() or "Name its workers, such as --devices cpu,cpu."
+        raise UserError(f"--launcher local found no GPUs to spread over. {remedy}")
+    devices = [Device.choose(name) for name in names]
+    if len({device.precision for device in devices}) > 1:
+        raise UserError("These --devices train in different precisions, so their results would not be comparable.")
+    return devices
+
+
+Work = Callable[[Any], None]  # a follower calls it with its workspace
+
+
+def is_follower() -> bool:
+    return launched_size() > 1 and os.environ["RANK"] != "0"
+
+
+class ProcessGroup:
+    def __init__(self, device: Device, size: int = 1) -> None:
+        self._device, self.size = device, size
+        self._group: Collectives | None = None
+        self._in_step = True  # whether the others are waiting for the next job
+
+    @property
+    def group(self) -> Collectives:
+        """It is formed late, so that trial steps cannot wait for processes that take no part in them."""
+        self._group = self._group or (join(self._device.where) if self.size > 1 else ALONE)
+        return self._group
+
+    def hand_out(self, work: Work) -> None:
+        """For each of the others to do by itself. Nobody waits for it."""
+        self.group.share_job(work)
+
+    @contextmanager
+    def working_on(self, work: Work) -> Iterator[Collectives]:
+        """All processes meet a `JobError` together. After any other error they cannot carry on."""
+        self.group.share_job(work)
+        self._in_step = False
+        try:
+            yield self.group
+        except JobError:
+            self._in_step = True
+            raise
+        except Exception as error:
+            if self.size == 1 or isinstance(error, UserError):
+                raise
+            raise broken(error) from error
+        self._in_step = True
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """Lets the others go at its end."""
+        try:
+            yield
+        finally:
+            if self._in_step:
+                with suppress(RuntimeError):  # a signal has stopped them already
+                    self.group.share_job(None)
+
+    def shared_work(self) -> Iterator[Work]:
+        """For a follower: each job that the first process begins."""
+        while True:
+            work = self.group.share_job()
+            if work is None:
+                return
+            yield work
+
+
+def broken(error: Exception) -> UserError:
+    return UserError(f"The processes cannot carry on together: {located(error)}. The same command resumes.")
+
 
 _PACKAGES = ("udg-bench", "torch", "timm", "lightly", "numpy", "scikit-learn", "pillow")
 

@@ -19,10 +19,10 @@ from typing import IO, Any
 import platformdirs
 from filelock import FileLock
 
+from udg_bench.config.versions import RELEASED_CODE
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest, file_digest
 from udg_bench.store.files import claimed, is_held
-from udg_bench.versions import RELEASED_CODE
 
 MANIFEST = "artifact.json"
 ARTIFACT_VERSION = 1

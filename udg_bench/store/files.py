@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from udg_bench.config import read_bytes
+from udg_bench.config.schema import read_bytes
 from udg_bench.errors import UserError
 
 _LARGEST_OWN_FILE = 1 << 30  # bytes

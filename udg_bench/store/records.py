@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from udg_bench.config import dotted
+from udg_bench.config.schema import dotted
 from udg_bench.hashing import digest
 
 RECORD_VERSION = 1

@@ -11,7 +11,7 @@ from tempfile import TemporaryFile
 
 from pydantic import ValidationError
 
-from udg_bench.config import read_bytes
+from udg_bench.config.schema import read_bytes
 from udg_bench.errors import UserError
 from udg_bench.store.files import write_whole
 from udg_bench.store.records import RECORD_VERSION, CodeIdentity, Record

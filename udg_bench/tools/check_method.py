@@ -7,16 +7,15 @@ from functools import cached_property
 import torch
 from safetensors.torch import load, save
 
+from udg_bench.config.plugins import located
 from udg_bench.data.sampler import Sources
 from udg_bench.engine.device import Device, seeded
 from udg_bench.engine.snapshot import tensors_of
 from udg_bench.errors import JobError
 from udg_bench.methods.base import LoopMethod, Method, Training
-from udg_bench.plugins import located
-from udg_bench.runner.method.build import build_method, pretrain, scored_encoder
-from udg_bench.runner.method.equivalence import Equivalence, noise
-from udg_bench.runner.method.initialization import Initialization
-from udg_bench.runner.method.resolve import ResolvedMethod
+from udg_bench.runner.rows import ResolvedMethod
+from udg_bench.runner.trial import Equivalence, build_method, noise, pretrain, scored_encoder
+from udg_bench.weights.initialization import Initialization
 
 _DOMAIN_SIZES = (96, 80, 64)
 _STEPS = 3

@@ -23,10 +23,10 @@ from udg_bench.engine.memory import available
 from udg_bench.errors import UserError, describe
 from udg_bench.methods.base import Method
 from udg_bench.progress import Progress
-from udg_bench.runner.method.build import build_method, pretrain
 from udg_bench.runner.plan import Plan, make_plan, open_workspace
+from udg_bench.runner.pretrain import Pretrain
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.steps.pretrain import Pretrain
+from udg_bench.runner.trial import build_method, pretrain
 from udg_bench.store.checkpoints import Checkpoint, newest_checkpoint, write_checkpoint
 from udg_bench.tools.speed import Speed, speeds
 

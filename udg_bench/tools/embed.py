@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from udg_bench.data.images.pixels import CHUNK, decode_files, unreadable
 from udg_bench.data.io.survey import list_images
+from udg_bench.data.pixels import CHUNK, decode_files, unreadable
 from udg_bench.errors import UserError
 from udg_bench.evaluation.features import Features, extract
 from udg_bench.nn.encoder import Encoder

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 
 from udg_bench.errors import UserError, listing
 from udg_bench.nn.encoder import Encoder, ProjectedSpec
-from udg_bench.runner.method.seen import Seen
-from udg_bench.runner.steps.pretrain import ENCODER_FILE
+from udg_bench.protocols.tuning import ORACLE
+from udg_bench.runner.pretrain import ENCODER_FILE
 from udg_bench.store.cache import Cache
 from udg_bench.store.results import read_record
-from udg_bench.tuning.rules import ORACLE
+from udg_bench.weights.seen import Seen
 
 _EXPORTED = "model.safetensors"
 

@@ -23,22 +23,21 @@ from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE
 from udg_bench.nn.decoder import Decoder
-from udg_bench.nn.masking import patchify, unpatchify
+from udg_bench.nn.patches import patchify, unpatchify
 from udg_bench.nn.stylemix import other_domain_weights, style_mix
+from udg_bench.progress import enumerated, plural, row_name, tuned
 from udg_bench.protocols.cells import Amount
 from udg_bench.report import figures
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.stats import Summary
-from udg_bench.report.words import enumerated, plural, row_name, tuned
-from udg_bench.runner.method.build import build_method
+from udg_bench.runner.evaluate import FrozenEncoder
+from udg_bench.runner.graph import Graph
 from udg_bench.runner.plan import Plan
-from udg_bench.runner.planning.graph import Graph
-from udg_bench.runner.preflight.check import begin_pretrainings
-from udg_bench.runner.preflight.summary import name_of
+from udg_bench.runner.preflight import begin_pretrainings, name_of
+from udg_bench.runner.pretrain import Pretrain
 from udg_bench.runner.run import run_plan, run_searches
-from udg_bench.runner.steps.features import FrozenEncoder
-from udg_bench.runner.steps.pretrain import Pretrain
-from udg_bench.runner.steps.train import LOSSES_FILE, METHOD_FILE, make_encoder
+from udg_bench.runner.train import LOSSES_FILE, METHOD_FILE, make_encoder
+from udg_bench.runner.trial import build_method
 from udg_bench.runner.tune import TunedPlan
 from udg_bench.store.predictions import read_predictions
 from udg_bench.store.records import Planned, Record, Tuning

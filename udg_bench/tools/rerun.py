@@ -8,24 +8,23 @@ from typing import Any, cast
 
 import torch
 
-from udg_bench.config import build, dotted
+from udg_bench.config.parse import MAX_SEED
+from udg_bench.config.recipes import Protocol
+from udg_bench.config.schema import build, dotted
 from udg_bench.engine.group import launched_size
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest
 from udg_bench.nn.architectures import is_plain_vit
 from udg_bench.nn.encoder import Encoder, EncoderSpec
-from udg_bench.nn.weights.files import HUB_PREFIX
-from udg_bench.progress import Progress
-from udg_bench.recipes import Protocol
+from udg_bench.progress import Progress, tuned
 from udg_bench.report.commands import weights_file
-from udg_bench.report.words import tuned
-from udg_bench.runner.parse import MAX_SEED
+from udg_bench.runner.graph import Graph
 from udg_bench.runner.plan import make_plan, open_workspace
-from udg_bench.runner.planning.graph import Graph
 from udg_bench.runner.run import run_plan
 from udg_bench.runner.spec import RunSpec
 from udg_bench.store.cache import Cache
 from udg_bench.store.records import Named, Planned, Record, Work
+from udg_bench.weights.files import HUB_PREFIX
 
 _MOST_THREADS = 256
 # What must be the same before it is worth training, and what to say if it is not.

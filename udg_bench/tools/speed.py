@@ -4,20 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from udg_bench.config.plugins import located
 from udg_bench.engine.memory import peak_memory, release
 from udg_bench.errors import UserError
-from udg_bench.plugins import located
 from udg_bench.progress import Progress
-from udg_bench.runner.method.build import uses_shared_loop
-from udg_bench.runner.method.trial import Stopwatch
+from udg_bench.runner.graph import Graph, find_pending
 from udg_bench.runner.plan import Plan, make_plan, open_workspace
-from udg_bench.runner.planning.graph import Graph
-from udg_bench.runner.planning.pending import find_pending
-from udg_bench.runner.preflight.estimate import scoring, time_steps
-from udg_bench.runner.preflight.summary import name_of
-from udg_bench.runner.preflight.trainable import check_trainable
+from udg_bench.runner.preflight import check_trainable, name_of, scoring, time_steps
+from udg_bench.runner.pretrain import Pretrain
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.steps.pretrain import Pretrain
+from udg_bench.runner.trial import Stopwatch, uses_shared_loop
 from udg_bench.runner.workspace import Workspace
 
 

@@ -3,7 +3,7 @@
 `list` and `leaderboard` load them all, so a module imports large libraries only where it uses them.
 """
 
+from udg_bench.config.registry import Registry
 from udg_bench.data.definition import Definition
-from udg_bench.registry import Registry
 
 DATASETS: Registry[Definition] = Registry.of_modules("data set", __name__, "DATASET")

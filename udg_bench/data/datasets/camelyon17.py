@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations
 from pathlib import Path
 
-from udg_bench.config import read_text
+from udg_bench.config.schema import read_text
 from udg_bench.data.dataset import Dataset
 from udg_bench.data.definition import Copy, Definition
 from udg_bench.data.io.index import VALIDATION_SHARE, Entry, limited

@@ -16,8 +16,8 @@ from udg_bench.data.io.index import index
 from udg_bench.data.io.mirrors import Remote, RemoteFile, Source
 from udg_bench.data.io.split_lists import Lists, find_lists, read_lists
 from udg_bench.data.io.survey import OUTSIDE, Survey
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError
-from udg_bench.names import canonical
 
 DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 CLASSES = frozenset(

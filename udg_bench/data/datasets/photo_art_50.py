@@ -10,7 +10,7 @@ from udg_bench.data.definition import Copy, Definition
 from udg_bench.data.io.folders import image_files, subfolders
 from udg_bench.data.io.index import Entry
 from udg_bench.data.io.survey import Survey
-from udg_bench.names import canonical
+from udg_bench.data.names import canonical
 
 COUNTS = {"art": 2415, "photo": 2408}
 CLASSES = """american_flag baseball_bat beer_mug boom_box butterfly camel car_side covered_wagon crab desk_globe

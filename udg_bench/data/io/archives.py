@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from udg_bench.data.images.formats import SUFFIXES
+from udg_bench.data.images import SUFFIXES
 from udg_bench.data.io.download import DownloadError
 
 _MAX_UNPACKED_BYTES = 8 << 30

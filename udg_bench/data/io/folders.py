@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from udg_bench.data.images.formats import is_image
+from udg_bench.data.images import is_image
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError, listing
-from udg_bench.names import canonical
 
 LITTER = (".", "__MACOSX", "@eaDir")  # how the names of hidden and system files begin
 DECOYS = ("dct2_images",)  # Kaggle's PACS holds frequency images in a tree of the same shape

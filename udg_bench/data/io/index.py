@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from udg_bench.data.dataset import OTHER_CLASS, UNLABELLED, Dataset, Files, Sample, of_classes
-from udg_bench.data.images.formats import UnreadableImageError, is_deep, read_file
+from udg_bench.data.images import UnreadableImageError, is_deep, read_file
 from udg_bench.data.io.survey import UNREADABLE, Survey
 from udg_bench.errors import UserError
 

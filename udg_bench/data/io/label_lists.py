@@ -10,12 +10,12 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from udg_bench.config import read_text
+from udg_bench.config.schema import read_text
 from udg_bench.data.dataset import Dataset, Sample
 from udg_bench.data.io.index import SPLIT_NAMES
 from udg_bench.data.io.tables import COLUMNS, DELIMITERS, MAX_CSV_BYTES, CsvFile, plain_name
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError, listing
-from udg_bench.names import canonical
 
 Parts = tuple[str, ...]
 _LEVELS = frozenset(("images", "full", "all", *SPLIT_NAMES))  # folders that one layout has and another lacks

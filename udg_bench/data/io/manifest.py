@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from udg_bench.config import read_text
+from udg_bench.config.schema import read_text
 from udg_bench.data.io import index
 from udg_bench.data.io.class_folders import Listed, check_against_folders
 from udg_bench.data.io.folders import resolve, same_name
 from udg_bench.data.io.index import SPLIT_NAMES, Entry
 from udg_bench.data.io.survey import Survey
 from udg_bench.data.io.tables import HEADER_WITHIN, MAX_CSV_BYTES, CsvFile, plain_name
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError, unknown
-from udg_bench.names import canonical
 from udg_bench.progress import Progress
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz", ".tbz2", ".xz", ".txz", ".zst", ".tzst", ".7z", ".rar")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
-from udg_bench.config import read_text
+from udg_bench.config.schema import read_text
 from udg_bench.data.dataset import OTHER_CLASS
 from udg_bench.data.io.class_folders import Listed, check_numbering
 from udg_bench.data.io.folders import resolve, same_name, subfolders
 from udg_bench.data.io.index import SPLIT_NAMES, Entry
 from udg_bench.data.io.survey import Survey
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError, listing
-from udg_bench.names import canonical
 
 MAX_LIST_BYTES = 256 << 20
 _LIST_FOLDERS = ("splits", "image_list", "txt")

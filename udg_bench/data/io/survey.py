@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from udg_bench.data.dataset import OTHER_CLASS, Files
-from udg_bench.data.images.formats import is_image
+from udg_bench.data.images import is_image
 from udg_bench.data.io.folders import DECOYS, LITTER, walk_images
 from udg_bench.progress import Progress
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from udg_bench.data.images.formats import SUFFIXES
+from udg_bench.data.images import SUFFIXES
 from udg_bench.data.io.folders import resolve
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError
-from udg_bench.names import canonical
 
 MAX_CSV_BYTES = 512 << 20
 HEADER_WITHIN = 30  # lines

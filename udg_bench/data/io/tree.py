@@ -7,8 +7,8 @@ from udg_bench.data.io.folders import DECOYS, image_files, same_name, subfolders
 from udg_bench.data.io.index import HELD_OUT, SPLIT_NAMES, Entry, limited
 from udg_bench.data.io.split_lists import find_lists, read_lists
 from udg_bench.data.io.survey import OUTSIDE, Survey
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError
-from udg_bench.names import canonical
 from udg_bench.progress import Progress
 
 _NO_CLASS = ("unlabeled", "unlabelled")

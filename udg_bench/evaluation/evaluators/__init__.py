@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from udg_bench.loaded import remember_sources
-from udg_bench.registry import Registry
+from udg_bench.config.loaded import remember_sources
+from udg_bench.config.registry import Registry
 
 if TYPE_CHECKING:
     from udg_bench.evaluation.base import Evaluator

@@ -14,11 +14,11 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config import Count, Positive, Proper, Share, Weight
+from udg_bench.config.schema import Count, Positive, Proper, Share, Weight
+from udg_bench.config.settings import Beta, Optimizer, Schedule
 from udg_bench.data.augment import View
-from udg_bench.data.images.pixels import ImageRows
-from udg_bench.data.sampler import Draws, shuffled_rows
-from udg_bench.data.transfer import send
+from udg_bench.data.pixels import ImageRows
+from udg_bench.data.sampler import Draws, send, shuffled_rows
 from udg_bench.engine.device import Device
 from udg_bench.engine.loop import LOSS, Task, Terms, train
 from udg_bench.engine.optim import Parameters, ScheduledOptimizer
@@ -27,7 +27,6 @@ from udg_bench.evaluation.base import Classes, Evaluator, Validation
 from udg_bench.evaluation.features import extract
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.last_block import class_token_only
-from udg_bench.settings import Beta, Optimizer, Schedule
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from udg_bench.config import Count, Positive
+from udg_bench.config.schema import Count, Positive
 from udg_bench.evaluation.base import Classes, Evaluator
 from udg_bench.evaluation.features import Features
 

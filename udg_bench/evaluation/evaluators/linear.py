@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from udg_bench.config import Positive
+from udg_bench.config.schema import Positive
 from udg_bench.errors import DivergedError
 from udg_bench.evaluation.base import Classes, Evaluator
 from udg_bench.evaluation.evaluators._softmax_regression import Matrix, solve

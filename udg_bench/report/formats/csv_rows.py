@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from udg_bench.progress import one_line
 from udg_bench.report.board import Table
 from udg_bench.report.formats.json_tree import label_facts, number_columns, numbers, row_facts
-from udg_bench.report.words import one_line
 
 
 def _inert(value: Any) -> Any:

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 
+from udg_bench.progress import one_line
 from udg_bench.report.board import (
     AVERAGE,
     COMPUTE,
@@ -32,7 +33,6 @@ from udg_bench.report.formats.lines import (
     setup_line,
 )
 from udg_bench.report.row_identity import grouped
-from udg_bench.report.words import one_line
 
 _LINES_PER_FLOAT = 43
 _LINES_PER_CHOSEN_FLOAT = 48  # an author's table is meant to stay whole, and may fill its page

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from udg_bench.progress import one_line, work
 from udg_bench.report.board import (
     BACKBONE,
     COMPUTE,
@@ -19,7 +20,6 @@ from udg_bench.report.board import (
 )
 from udg_bench.report.published import NOT_STATED
 from udg_bench.report.stats import number
-from udg_bench.report.words import one_line, work
 
 HOLE = "-"
 WORDS = (BACKBONE, INIT)  # these columns hold text

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from udg_bench.progress import one_line
 from udg_bench.report.board import Table
 from udg_bench.report.formats.lines import HOLES_NOTE, WORDS, Field, blocks, headings, setup_line
 from udg_bench.report.headline import headline
-from udg_bench.report.words import one_line
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 

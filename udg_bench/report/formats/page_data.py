@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from udg_bench.progress import one_line
 from udg_bench.protocols.kinds import kind_of
 from udg_bench.report.board import GAIN, LABELS, MEAN, OVERALL, SOURCE_VAL, Group, Panel, Row, Table, TableCell
 from udg_bench.report.formats import lines, page_words
@@ -14,7 +15,6 @@ from udg_bench.report.ranking import rank
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.row_names import group_overrides
 from udg_bench.report.stats import number
-from udg_bench.report.words import one_line
 
 _MEAN_CHOICE = "mean over the amounts"
 

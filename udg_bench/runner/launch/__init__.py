@@ -1,13 +1,11 @@
 """Mapping `run_job` over the jobs of a graph: in this process and its helpers, under torchrun, or on SLURM."""
 
 from udg_bench.hashing import digest
-from udg_bench.runner.launch.inline import run_inline
-from udg_bench.runner.launch.pool import helping
+from udg_bench.runner.graph import Graph, Pending
+from udg_bench.runner.launch.local import helping, run_inline
 from udg_bench.runner.launch.torchrun import run_together
 from udg_bench.runner.ledger import Ledger
 from udg_bench.runner.plan import Plan
-from udg_bench.runner.planning.graph import Graph
-from udg_bench.runner.planning.pending import Pending
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.sweeps import Sweep
 

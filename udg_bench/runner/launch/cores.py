@@ -7,13 +7,12 @@ from dataclasses import replace
 import torch
 from threadpoolctl import threadpool_limits
 
-from udg_bench import plugins
+from udg_bench.config import plugins
 from udg_bench.engine.memory import GIB, available
 from udg_bench.errors import UserError
+from udg_bench.runner.graph import Graph, Job, Pending
 from udg_bench.runner.launch.torchrun import can_be_scored_elsewhere
-from udg_bench.runner.planning.graph import Graph, Job
-from udg_bench.runner.planning.pending import Pending
-from udg_bench.runner.preflight.estimate import has_small_steps, is_short
+from udg_bench.runner.preflight import has_small_steps, is_short
 from udg_bench.runner.workspace import Workspace
 
 _MEMORY_EACH = 3.5 * GIB  # so that 8 GB hold two

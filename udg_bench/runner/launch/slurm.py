@@ -20,14 +20,13 @@ from udg_bench.engine.device import Device
 from udg_bench.engine.group import launched_size
 from udg_bench.errors import UserError, describe
 from udg_bench.progress import Progress
-from udg_bench.runner.execution import Execution
-from udg_bench.runner.launch.inline import run_inline
+from udg_bench.runner.graph import Graph
+from udg_bench.runner.launch.local import run_inline
 from udg_bench.runner.launch.torchrun import follow, run_together
 from udg_bench.runner.ledger import Ledger
-from udg_bench.runner.planning.graph import Graph
-from udg_bench.runner.process_group import ProcessGroup, is_follower
+from udg_bench.runner.spec import Execution
 from udg_bench.runner.terminal import Terminal
-from udg_bench.runner.workspace import Workspace
+from udg_bench.runner.workspace import ProcessGroup, Workspace, is_follower
 from udg_bench.store.cache import Cache
 from udg_bench.store.results import Results
 from udg_bench.store.sweeps import Sweep

@@ -7,12 +7,11 @@ from functools import partial
 
 from udg_bench.errors import JobError, UserError
 from udg_bench.progress import Progress
+from udg_bench.runner.graph import Graph, Job
 from udg_bench.runner.job import pretrain, score
-from udg_bench.runner.launch.inline import run_inline
+from udg_bench.runner.launch.local import run_inline
 from udg_bench.runner.ledger import Ledger
-from udg_bench.runner.planning.graph import Graph, Job
-from udg_bench.runner.process_group import ProcessGroup, broken
-from udg_bench.runner.workspace import Workspace
+from udg_bench.runner.workspace import ProcessGroup, Workspace, broken
 from udg_bench.store.sweeps import Sweep
 
 

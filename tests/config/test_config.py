@@ -1,0 +1,116 @@
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+from udg_bench.config import lookup
+from udg_bench.config.schema import Count, Proper, build, parse_value, read_recipe, read_text
+from udg_bench.errors import UserError
+
+RECIPE = 'schema_version =\xa0"1"\nclass = "udg_bench.methods.mae:MAE"\ntitle = "Café"\n\n[method]\nmask_ratio = 0.5\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_recipe_reads_the_same_however_it_was_saved(encoding, newline):
+    Path("mine.toml").write_bytes(RECIPE.replace("\n", newline).encode(encoding))
+    table = lookup.read_method(Path("mine.toml")).table
+    assert (table.title, table.method) == ("Café", {"mask_ratio": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("schema_version = 2", "Upgrade"), ("a = ", "not valid TOML"), ("#" * 2**20 + "\n", "limit of 1 MiB")],
+    ids=range(3),
+)
+def test_unusable_recipes_are_named(text, words):
+    Path("mine.toml").write_text(text)
+    with pytest.raises(UserError, match=f"mine.toml.*{words}"):
+        read_recipe(Path("mine.toml"))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("3", 3),
+        (".5", 0.5),
+        ("1e-3", 0.001),
+        ("False", False),
+        ("val", "val"),
+        ('"7"', "7"),
+        ("[.9, 1]", [0.9, 1]),
+        ("1,2", [1, 2]),
+    ],
+)
+def test_command_line_values(text, value):
+    assert parse_value(text) == value
+    assert type(parse_value(text)) is type(value)
+
+
+def test_any_list_of_names_reads_the_same_however_it_was_saved():
+    rng, names = random.Random(0), ["art", "Café", "Größe", "猫", "собака", "€", "œuf", "“x”", "é", "001.jpg"]
+    for _ in range(150):
+        own = rng.sample(names, rng.randint(1, 3))
+        text = "path,domain\n" + "".join(
+            f"{rng.choice(own)}/{i},{rng.choice(own)}\n" for i in range(rng.choice([1, 9]))
+        )
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+        Path("list.csv").write_bytes(saved := text.encode(encoding, errors="ignore"))
+        assert read_text(Path("list.csv")) == saved.decode(encoding), (text, encoding)
+
+
+@pytest.mark.parametrize(
+    ("raw", "ending"), [(b"", ""), (b"# \x81\x8d\xe9 a comment in another code page\na = 1", "\na = 1")]
+)
+def test_empty_and_undecodable_text_still_opens(raw, ending):
+    Path("odd.toml").write_bytes(raw)
+    assert read_text(Path("odd.toml")).endswith(ending)
+
+
+@dataclass(frozen=True)
+class Inner:
+    share: Proper = 0.5
+
+
+@dataclass(frozen=True)
+class Outer:
+    steps: Count | None
+    rate: float = 1.0
+    flag: bool = False
+    pair: tuple[float, float] = (0.1, 0.2)
+    sizes: tuple[Count, ...] = ()
+    kind: Literal["mean", "token"] = "mean"
+    named: dict[str, Inner] = field(default_factory=dict)
+
+
+def test_whole_numbers_and_lists_become_what_a_field_is():
+    built = build(Outer, {"steps": 1e3, "rate": 2, "pair": [1, 2], "sizes": [3], "named": {"a": {"share": 0.1}}})
+    assert repr(built) == repr(Outer(1000, 2.0, False, (1.0, 2.0), (3,), "mean", {"a": Inner(0.1)}))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"steps": 0}, "x.steps must be at least 1, not 0."),
+        ({"steps": 1.5}, "x.steps must be a whole number, not 1.5."),
+        ({"steps": True}, "x.steps must be a whole number, not True."),
+        ({"steps": "3"}, "x.steps must be a whole number, not '3'."),
+        ({"rate": float("nan")}, "x.rate must be a number, not nan."),
+        ({"rate": 10**400}, "x.rate must be a number"),
+        ({"flag": 1}, "x.flag must be true or false, not 1."),
+        ({"pair": [1]}, "x.pair must be a list of 2 values, not [1]."),
+        ({"pair": [1, 2, 3]}, "x.pair must be a list of 2 values, not [1, 2, 3]."),
+        ({"sizes": 4}, "x.sizes must be a list, not 4."),
+        ({"sizes": [4, 0]}, "x.sizes must be at least 1, not 0."),
+        ({"kind": "tokn"}, "Unknown x.kind 'tokn'. Did you mean 'token'?"),
+        ({"named": {"a": 1}}, "x.named.a must be a table, not 1."),
+        ({"named": {"a": {"share": 1}}}, "x.named.a.share must be below 1, not 1."),
+        ({"named": {"a": {"shar": 1}}}, "Unknown setting 'x.named.a.shar'. Did you mean 'x.named.a.share'?"),
+    ],
+)
+def test_a_wrong_setting_is_named(table, message):
+    with pytest.raises(UserError) as error:
+        build(Outer, {"steps": None} | table, "x.")
+    assert str(error.value).startswith(message)

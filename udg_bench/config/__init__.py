@@ -1,0 +1,1 @@
+"""Settings, recipes and their inheritance, the registry and plug-ins."""

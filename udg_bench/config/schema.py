@@ -1,0 +1,192 @@
+"""Values that travel to another process without what they loaded, and load it there again.
+
+Reading text and TOML, and turning tables into frozen dataclasses with pydantic.
+"""
+
+import dataclasses
+import json
+import math
+import os
+import tomllib
+from collections.abc import Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from udg_bench.errors import UserError, unknown
+
+T = TypeVar("T")
+TomlTable = dict[str, Any]
+
+MAX_TEXT_BYTES = 1 << 20
+RECIPE_VERSION = 1
+
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Width = Annotated[int, Field(ge=1, le=16384)]
+Depth = Annotated[int, Field(ge=1, le=64)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Proper = Annotated[float, Field(gt=0, lt=1)]
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be", "latin_1"]
+# What a value must be, by the first word of pydantic's name for its fault.
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a number",
+    "bool": "true or false",
+    "string": "text",
+    "tuple": "a list",
+    "list": "a list",
+    "dict": "a table",
+    "dataclass": "a table",
+}
+_BOUNDS = {
+    "greater_than": "above",
+    "greater_than_equal": "at least",
+    "less_than": "below",
+    "less_than_equal": "at most",
+}
+
+
+def dotted(sections: Mapping[str, TomlTable]) -> TomlTable:
+    """Settings by their full keys, such as `budget.epochs`."""
+    return {f"{section}.{key}": value for section, table in sections.items() for key, value in table.items()}
+
+
+def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            raw = file.read((size or max_bytes) + 1) if size <= max_bytes else b""  # a pipe has no size
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if max(size, len(raw)) > max_bytes:
+        raise UserError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
+    return raw
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """A text file, whichever encoding and line ends its editor chose."""
+    from charset_normalizer import from_bytes
+
+    readings = from_bytes(read_bytes(path, max_bytes), cp_isolation=_ENCODINGS, threshold=math.inf)
+    # Its own ranking is for prose, and takes a UTF-8 list of a few repeated names for cp1252.
+    best = min(readings, key=lambda r: ("\0" in str(r), r.encoding != "utf_8", -sum(map(str.isascii, str(r)[:999]))))
+    return str(best).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_recipe(path: Path) -> TomlTable:
+    """A method, protocol or preset file, with its format version checked and removed."""
+    try:
+        table = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))  # pasted from a web page
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    version = table.pop("schema_version", 1)
+    if str(version) != str(RECIPE_VERSION):
+        raise UserError(
+            f"{path} has schema_version {version!r}; this udg-bench reads version {RECIPE_VERSION}. Upgrade udg-bench."
+        )
+    return table
+
+
+def parse_value(text: str) -> Any:
+    """A command-line value: TOML where it parses, else a number or plain text."""
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for parse in (int, float, lambda value: tomllib.loads(f"value = {value}")["value"]):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return [parse_value(part) for part in text.strip("()[]").split(",")] if "," in text else text
+
+
+def field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def defaults(cls: Any) -> TomlTable:
+    """Of those fields of a dataclass that have one."""
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in dataclasses.fields(cls)
+        if not (field.default is field.default_factory is dataclasses.MISSING)
+    }
+
+
+@cache
+def _adapter(cls: Any) -> Any:
+    """pydantic configures a plain dataclass only as an item."""
+    config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+    return TypeAdapter(tuple[cls], config=config)
+
+
+def build(cls: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
+    """An instance of a dataclass. Unknown keys, wrong types and values out of range are errors."""
+    hints = get_type_hints(cls)
+    given = dict(table)
+    for key, value in table.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise UserError(f"{prefix}{key} takes plain values: numbers, true, false, text and lists.") from None
+        if _bare(hints.get(key)) is int and isinstance(value, float) and value.is_integer():
+            given[key] = int(value)  # such as 1e3
+    try:
+        # In pydantic's strict mode for JSON, a list passes as a tuple, and neither "3" nor true passes as a number.
+        built: T = _adapter(cast("Any", cls)).validate_json(json.dumps([given]), strict=True)[0]
+    except ValidationError as error:
+        raise _explained(cls, error.errors()[0], prefix) from None
+    return built
+
+
+def _explained(cls: Any, fault: Mapping[str, Any], prefix: str) -> Exception:
+    """One of pydantic's faults, in the words of someone who wrote a recipe or typed `--set`."""
+    kind, value, hint, names = fault["type"], fault["input"], cls, list[str]()
+    own = fault.get("ctx", {}).get("error")
+    if isinstance(own, Exception):  # raised by the dataclass itself
+        return own
+    for part in fault["loc"][1:]:
+        hint = _bare(hint)
+        if dataclasses.is_dataclass(hint) and kind == "unexpected_keyword_argument" and part not in field_names(hint):
+            keys = [prefix + ".".join([*names, name]) for name in (part, *field_names(hint))]
+            return unknown("setting", keys[0], keys[1:])
+        if get_origin(hint) is tuple and kind == "missing":
+            break
+        if dataclasses.is_dataclass(hint) or get_origin(hint) is dict:
+            names.append(str(part))
+            hint = get_args(hint)[1] if get_origin(hint) is dict else get_type_hints(hint).get(part)
+    key, hint = prefix + ".".join(names), _bare(hint)
+    if get_origin(hint) is tuple and kind in ("missing", "too_long", "tuple_type") and ... not in get_args(hint):
+        return UserError(f"{key} must be a list of {len(get_args(hint))} values, not {value!r}.")
+    if kind == "missing":
+        return UserError(f"The setting {key} is missing.")
+    if kind == "literal_error" and get_origin(hint) is not tuple:
+        return unknown(key, str(value), map(str, get_args(hint)))
+    if kind in _BOUNDS:
+        (bound,) = fault["ctx"].values()
+        return UserError(f"{key} must be {_BOUNDS[kind]} {bound:g}, not {value!r}.")
+    wanted = _KINDS.get(kind.partition("_")[0])
+    if wanted:
+        return UserError(f"{key} must be {wanted}, not {value!r}.")
+    return UserError(f"{key or 'A setting'} is wrong: {fault['msg']}.")
+
+
+def _bare(hint: Any) -> Any:
+    """Without `| None`."""
+    return get_args(hint)[0] if get_args(hint)[1:] == (type(None),) else hint
+
+
+class Portable:
+    """Its cached properties stay behind: a plug-in's class has no name to be found by, and weights are large."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}

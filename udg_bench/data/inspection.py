@@ -1,0 +1,97 @@
+"""Decoding every image of a data set to find the unreadable and the repeated ones."""
+
+import hashlib
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from udg_bench.config.versions import machinery_digest
+from udg_bench.data.copies import find_copies
+from udg_bench.data.dataset import SPLITS, Dataset, Sample
+from udg_bench.data.images import Picture, read_each
+from udg_bench.hashing import digest
+from udg_bench.progress import Progress
+from udg_bench.store.cache import Address, Cache
+
+
+def _pixel_digest(picture: Picture, sample: Sample) -> str:
+    values = picture.values() if picture.depth else np.asarray(picture.rgb())
+    return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()
+
+
+def scan(dataset: Dataset, progress: Progress) -> tuple[dict[str, str], dict[str, list[Sample]]]:
+    """Why each unreadable file is so, by its digest, and the other samples grouped by their pixels."""
+    reasons, pictures = {}, defaultdict(list)
+    results = read_each(dataset.samples, _pixel_digest)
+    with progress.task("check images", len(dataset.samples)) as advance:
+        for done, (sample, result) in enumerate(zip(dataset.samples, results, strict=True), 1):
+            if isinstance(result, str):
+                pictures[result].append(sample)
+            else:
+                reasons[sample.sha256] = str(result)
+            advance(done, "")
+    return reasons, pictures
+
+
+def _problems(dataset: Dataset, reasons: dict[str, str]) -> list[str]:
+    return sorted(
+        [*dataset.unreadable, *(f"{s.path}: {reasons[s.sha256]}" for s in dataset.samples if s.sha256 in reasons)]
+    )
+
+
+def without_unreadable(dataset: Dataset, cache: Cache, progress: Progress) -> Dataset:
+    """The readable samples, in the splits that they had. `unreadable` describes all the others."""
+
+    def build(folder: Path) -> dict[str, Any]:
+        return scan(dataset, progress)[0]
+
+    key = digest([sample.sha256 for sample in dataset.samples])
+    kept = cache.fetch(Address("scans", key, machinery_digest("decoding")), build).info
+    # The few that failed are tried again, since this version may read what the one that cached them could not.
+    failed = [sample for sample in dataset.samples if sample.sha256 in kept]
+    reasons = scan(dataset.changed(samples=failed), Progress())[0]
+    return dataset.changed(
+        samples=[s for s in dataset.samples if s.sha256 not in reasons], unreadable=_problems(dataset, reasons)
+    )
+
+
+def _copies(dataset: Dataset, cache: Cache, progress: Progress) -> list[tuple[str, ...]]:
+    """The pairs of files of which a cross-domain or an in-domain run would leave one out."""
+    shards = [dataset.shard(domain, split) for domain in dataset.domains for split in SPLITS]
+    targets = [[shard for shard in shards if shard.domain == domain] for domain in dataset.domains]
+    pairs = set()
+    for scored in [*targets, [shard for shard in shards if shard.split == "val"]]:
+        others = [shard for shard in shards if shard not in scored]
+        for copy, original in find_copies(others, scored, cache, progress).items():
+            pairs.add(tuple(sorted([str(copy.path), str(original.path)])))
+    return sorted(pairs)
+
+
+def findings(dataset: Dataset, cache: Cache, progress: Progress) -> dict[str, Any]:
+    """What `data check` reports."""
+    reasons, pictures = scan(dataset, progress)
+    counts = Counter((sample.domain, sample.label) for sample in dataset.samples)
+    repeated = []
+    for group in pictures.values():
+        across = [key for key in ("domain", "split", "label") if len({getattr(sample, key) for sample in group}) > 1]
+        if across:
+            repeated.append({"across": across, "paths": sorted(str(sample.path) for sample in group)})
+    return {
+        "name": dataset.name,
+        "synthetic": dataset.synthetic,
+        "data_sha256": dataset.sha256,
+        "departure": dataset.departure,
+        "counts": {domain: {label: counts[domain, label] for label in dataset.classes} for domain in dataset.domains},
+        "splits": {
+            domain: {split: len(dataset.shard(domain, split)) for split in SPLITS} for domain in dataset.domains
+        },
+        "gaps": dataset.gaps(),
+        "unreadable": _problems(dataset, reasons),
+        "left_out": [asdict(files) for files in dataset.left_out],
+        "unlabelled": [asdict(files) for files in dataset.unlabelled],
+        "identical": sorted(repeated, key=lambda group: group["paths"]),
+        "copies": _copies(dataset, cache, progress),
+    }

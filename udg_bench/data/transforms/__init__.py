@@ -1,1 +1,0 @@
-"""Operations on batches of pixels, from which augmentations are made."""

@@ -1,0 +1,203 @@
+"""Search spaces, and the settings of each trial.
+
+A key's values come from Latin hypercubes, or shuffles of a list, seeded by its name. So trial k is the same whatever
+the budget, the data and the other keys, and it takes every method to the same place in a range that they share.
+
+Selection rules: on which images a trial is scored, and which trial wins.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+from udg_bench.config.recipes import Dimension
+from udg_bench.errors import UserError
+from udg_bench.hashing import digest
+from udg_bench.progress import value_text
+from udg_bench.protocols.cells import Cell
+
+SOURCE, LEAVE_ONE_OUT, ORACLE = RULES = ("source", "leave-one-out", "oracle")
+MAX_TRIALS = 100
+TRIAL_SEED = 0  # whichever seeds the winner is scored with
+HELD_OUT_SHARE = 0.2  # of each class in each source's train split
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One score of a trial. It is that of `cell`, unless labels of the cell's sources are held out for it."""
+
+    cell: Cell
+    holds_out: bool = False
+
+
+def folds(rule: str, cell: Cell) -> list[Fold]:
+    if rule != LEAVE_ONE_OUT:
+        return [Fold(cell, holds_out=rule == SOURCE)]
+    if cell.target in cell.sources or not cell.test_splits:
+        raise UserError("--select leave-one-out is for cross-domain protocols. Use --select source.")
+    if len(cell.labelled) < 2:
+        raise UserError(f"--select leave-one-out needs two labelled sources, and {cell.target} has one.")
+
+    def without(domain: str) -> Cell:
+        sources, labelled = (tuple(d for d in domains if d != domain) for domains in (cell.sources, cell.labelled))
+        return replace(cell, sources=sources, labelled=labelled, target=domain, test_splits=("train",))
+
+    return [Fold(without(domain)) for domain in cell.labelled]
+
+
+def score(by_fold: Sequence[float | None]) -> float | None:
+    """A trial that diverged in any fold has none."""
+    found = [accuracy for accuracy in by_fold if accuracy is not None]
+    return fmean(found) if len(found) == len(by_fold) else None
+
+
+def winner(scores: Sequence[float | None]) -> int | None:
+    """The earliest of the best, so the default wins a tie."""
+    scored = {index: round(value, 9) for index, value in enumerate(scores) if value is not None}
+    return max(scored, key=scored.__getitem__, default=None)
+
+
+# For a method that declares no space.
+OPTIMIZER = {
+    "optimizer.lr": Dimension(times=(0.2, 5)),
+    "optimizer.weight_decay": Dimension(times=(0.2, 5)),
+    "optimizer.encoder_rate": Dimension(times=(0.01, 100), range=(1e-6, 1), init="imported"),
+}
+# Every row searches these, so that a control has no setting to tune that a method lacks.
+EVALUATORS = {
+    "linear.c": Dimension(times=(0.03, 30)),
+    "finetune.lr_scratch": Dimension(times=(0.2, 5), init="scratch"),
+    "finetune.lr_imported": Dimension(times=(0.1, 10), init="imported"),
+    "knn.k": Dimension(range=(1, 32), log=True),
+    "knn.temperature": Dimension(times=(0.3, 3)),
+    "retrieval.metric": Dimension(values=("cosine", "correlation")),
+}
+_BLOCK = 8  # trials that cover a range evenly; the default is one of the first block
+_EDGE = 1 / (_BLOCK - 1)  # of a range, at either end: the first block has one trial there
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+    log: bool = False
+    from_one: bool = False  # the scale is that of the distance below 1
+    whole: bool = False
+
+    def _scaled(self, value: float) -> float:
+        value = 1 - value if self.from_one else value
+        return (math.log(value) if value > 0 else -math.inf) if self.log else value
+
+    def at(self, position: float) -> float:
+        """To three digits, so that it can be typed into `--set`."""
+        scaled = (1 - position) * self._scaled(self.low) + position * self._scaled(self.high)
+        value = math.exp(scaled) if self.log else scaled
+        if self.whole:
+            return round(value)
+        return min(max(round(1 - _rounded(value), 12) if self.from_one else _rounded(value), self.low), self.high)
+
+    def draw(self, key: str, default: Any, index: int) -> float:
+        block, place = divmod(index, _BLOCK)
+        return self.at(_positions(key, block)[place])
+
+    def extremes(self) -> Sequence[float]:
+        """A setting may exclude the very ends, as a probability does."""
+        return self.at(1e-3), self.at(1 - 1e-3)
+
+    def is_edge(self, value: Any) -> bool:
+        if value is None:
+            return False
+        low, high = self._scaled(self.low), self._scaled(self.high)
+        return not _EDGE < (self._scaled(value) - low) / (high - low) < 1 - _EDGE
+
+
+@dataclass(frozen=True)
+class Values:
+    values: tuple[Any, ...]
+
+    def draw(self, key: str, default: Any, index: int) -> Any:
+        """Each value is tried once before any is tried again. The default has had its turn."""
+        first = [default, *(value for value in self.values if value != default)]
+        turn, place = divmod(index - len(first), len(self.values)) if index >= len(first) else (-1, index - 1)
+        return sorted(first[1:] if turn < 0 else self.values, key=lambda value: digest([key, turn, value]))[place]
+
+    def extremes(self) -> Sequence[Any]:
+        return self.values
+
+    def is_edge(self, value: Any) -> bool:
+        """Only three numbers or more have a middle."""
+        ordered = len(self.values) > 2 and all(map(_is_number, (value, *self.values)))
+        return ordered and not min(self.values) < value < max(self.values)
+
+
+Space = dict[str, Interval | Values]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def dimensions(
+    declared: Mapping[str, Dimension] | None, sections: Collection[str], imported: bool, fixed: Collection[str]
+) -> dict[str, Dimension]:
+    """Those of a recipe that can change a score: they lie in these sections, suit the weights, and are not fixed."""
+    own = OPTIMIZER if declared is None else declared
+    return {
+        key: dimension
+        for key, dimension in {**own, **EVALUATORS, **own}.items()
+        if key.partition(".")[0] in sections
+        and dimension.init in (None, "imported" if imported else "scratch")
+        and key not in fixed
+    }
+
+
+def resolve(wanted: Mapping[str, Dimension], defaults: Mapping[str, Any]) -> Space:
+    """A key whose range comes out as its default alone, as every multiple of 0 does, is left out."""
+    space: Space = {}
+    for key, dimension in wanted.items():
+        one = _resolved(key, dimension, defaults[key])
+        if isinstance(one, Values) or one.low < one.high:
+            space[key] = one
+        elif not one.low == one.high == defaults[key]:
+            raise UserError(f"{key} is {value_text(defaults[key])}, and its range leaves no values to choose from.")
+    return space
+
+
+def _resolved(key: str, dimension: Dimension, default: Any) -> Interval | Values:
+    if dimension.values:
+        return Values(dimension.values)
+    if not (default is None or _is_number(default)):
+        raise UserError(f"{key} is no number, so it takes values, and neither a range nor times.")
+    low, high = dimension.range or (-math.inf, math.inf)
+    if dimension.times:
+        base = (1 - default if dimension.from_one else default) if _is_number(default) else -1
+        if base < 0:
+            raise UserError(f"{key} is {value_text(default)}, which `times` cannot multiply. Give a range or values.")
+        ends = [_rounded(factor * base) for factor in dimension.times]
+        ends = [round(1 - end, 12) for end in reversed(ends)] if dimension.from_one else ends
+        low, high = max(low, ends[0]), min(high, ends[1])
+    whole = type(default) is int
+    if whole:
+        low, high = math.ceil(low), math.floor(high)
+    return Interval(low, high, dimension.log or bool(dimension.times), dimension.from_one, whole)
+
+
+@cache
+def _positions(key: str, block: int) -> Sequence[float]:
+    from scipy.stats.qmc import LatinHypercube  # slow to import
+
+    sampler = LatinHypercube(1, seed=int(digest([key, block])[:8], 16))
+    first = [math.nan] if block == 0 else []
+    return first + [float(point) for (point,) in sampler.random(_BLOCK - len(first))]
+
+
+def trial_settings(space: Space, defaults: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Trial 0 is the default."""
+    return {key: one.draw(key, defaults[key], index) if index else defaults[key] for key, one in space.items()}

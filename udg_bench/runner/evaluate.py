@@ -1,0 +1,363 @@
+"""The record that one cell and seed leaves.
+
+One score of one encoder, cached by all that determines it.
+
+The encoder that evaluators see, with its cached features.
+
+It is the pretrained one, or a copy that pools by `backbone.scored_pooling`. The copy is an encoder in the cache like
+any other, so a record's `encoder_id` exports what was scored.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file
+
+from udg_bench.config import versions
+from udg_bench.config.schema import Portable
+from udg_bench.config.settings import stated
+from udg_bench.data.dataset import Shard
+from udg_bench.data.subsets import Subset
+from udg_bench.engine.device import seeded
+from udg_bench.errors import JobError
+from udg_bench.evaluation.base import Classes, Evaluator, FineTuning, Validation, accuracy, measures, over_draws
+from udg_bench.evaluation.diagnostics import domain_accuracy, effective_rank
+from udg_bench.evaluation.features import Features, extract
+from udg_bench.hashing import digest
+from udg_bench.nn.encoder import Encoder, ProjectedSpec, saved_seen, saved_spec
+from udg_bench.protocols.cells import Cell
+from udg_bench.runner.checkpoint import CacheCheckpointer, find_checkpoint
+from udg_bench.runner.identity import Code, code_of, new_salt
+from udg_bench.runner.logger import logging
+from udg_bench.runner.pretrain import ENCODER_FILE, Images, Pretrain
+from udg_bench.runner.rows import Configured
+from udg_bench.runner.workspace import Workspace
+from udg_bench.store.cache import Address, Artifact
+from udg_bench.store.predictions import PREDICTIONS_FILE, keep_paths
+from udg_bench.store.records import Planned, Record
+
+
+@cache
+def encoder_code() -> Code:
+    return code_of(Encoder)
+
+
+def features_address(encoder_id: str, shard: Shard) -> Address:
+    code = versions.identity([encoder_code().cache_key], 1, *versions.EMBEDDING)
+    return Address.of_code("features", digest([encoder_id, shard.sha256]), code)
+
+
+def _repooled_address(job: Pretrain, workspace: Workspace, trained: Artifact) -> Address | None:
+    key = digest([job.address(workspace).key, trained.info["encoder_id"], job.init.scored_spec])
+    return Address("encoders", key, trained.code) if job.init.scored_spec != job.init.spec else None
+
+
+def scored_id(job: Pretrain, workspace: Workspace, trained: Artifact | None) -> str:
+    """Until the encoder exists, something that is as much its own stands in for its identity."""
+    if trained is None:
+        unborn = job.address(workspace).key if job.row.pretrains else job.init.identity(job.seed)
+        return digest([unborn, job.init.scored_spec]) if job.init.scored_spec != job.init.spec else unborn
+    address = _repooled_address(job, workspace, trained)
+    if address is None:
+        return str(trained.info["encoder_id"])
+    copy = workspace.cache.find(address)
+    return str(copy.info["encoder_id"]) if copy else address.key
+
+
+class FrozenEncoder:
+    """The weights are loaded only if some score needs them."""
+
+    def __init__(self, job: Pretrain, workspace: Workspace, trained: Artifact) -> None:
+        def repool(folder: Path) -> dict[str, Any]:
+            if isinstance(saved_spec(trained.folder / ENCODER_FILE), ProjectedSpec):
+                raise JobError("its projection head was trained on another pooling; drop backbone.scored_pooling")
+            with seeded(0):
+                encoder = Encoder(job.init.scored_spec)
+            encoder.backbone.load_state_dict(load_file(trained.folder / ENCODER_FILE))
+            encoder.seen = saved_seen(trained.folder / ENCODER_FILE)
+            encoder.save(folder / ENCODER_FILE)
+            return {**trained.info, "encoder_id": encoder.identity()}
+
+        self._init, self._workspace, address = job.init, workspace, _repooled_address(job, workspace, trained)
+        self.artifact = workspace.cache.fetch(address, repool) if address else trained
+        self.id: str = self.artifact.info["encoder_id"]
+        self._diagnostics: dict[Images, dict[str, float | None]] = {}
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        stored = self._init.held is None
+        encoder = Encoder.load(self.artifact.folder / ENCODER_FILE) if stored else self._init.encoder(0)
+        return encoder.to(self._workspace.device.where)
+
+    def diagnostics(self, images: Images) -> dict[str, float | None]:
+        if images not in self._diagnostics:
+            by_domain = [self.features(Subset.of(shards)) for shards in images.shards.values()]
+            rank = round(effective_rank(np.concatenate(by_domain)), 2)
+            self._diagnostics[images] = {"effective_rank": rank, "domain_accuracy": domain_accuracy(by_domain)}
+        return self._diagnostics[images]
+
+    def features(self, subset: Subset) -> Features:
+        return np.concatenate([self._of_shard(shard)[list(rows)] for shard, rows in subset.parts if rows])
+
+    def fill(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            self._of_shard(shard)
+
+    def _of_shard(self, shard: Shard) -> Features:
+        def build(folder: Path) -> dict[str, Any]:
+            np.save(folder / "features.npy", self._extract(shard))
+            return {}
+
+        held = self._init.held
+        if held is not None:
+            return held[shard] if shard in held else held.setdefault(shard, self._extract(shard))
+        folder = self._workspace.cache.fetch(features_address(self.id, shard), build).folder
+        features: Features = np.load(folder / "features.npy", allow_pickle=False)
+        return features
+
+    def _extract(self, shard: Shard) -> Features:
+        pixels = self._workspace.pixels.open(shard, self.encoder.image_size)
+        with self._workspace.progress.task(f"features of {shard.domain} ({shard.split})", len(shard), True) as advance:
+            return extract(self.encoder, pixels, advance)
+
+
+TRAIN_SAMPLE = 1000  # images, or a few more
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The images of one cell and seed."""
+
+    classes: tuple[str, ...]
+    sources: Images  # the diagnostics are of these
+    labelled: Subset
+    test: Subset
+    validation: Subset  # never an image that the classifier is fitted on
+
+    def labels(self, subset: Subset) -> Classes:
+        index = {name: i for i, name in enumerate(self.classes)}
+        return np.array([index[sample.label] for sample in subset], dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A classifier. Targets that share their sources share one."""
+
+    evaluator: Evaluator
+    inputs: Callable[[Subset], Any]
+    predict: Callable[[Subset], Classes]
+    facts: dict[str, Any]  # for its records
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluate(Portable):
+    pretrain: Pretrain
+    evaluator: Configured
+    split: Split
+    title: str
+    redrawn: tuple[Split, ...] = ()  # the same cell with further draws of its labels
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.evaluator.cls.trains)
+
+    @property
+    def needs_validation(self) -> bool:
+        return bool(self.evaluator.cls.needs_validation(self.evaluator.config))
+
+    @property
+    def task(self) -> str:
+        return f"fine-tune {self.title}"
+
+    @property
+    def steps(self) -> int:
+        return int(self.evaluator.cls.steps(self.evaluator.config, len(self.split.labelled)))
+
+    @cached_property
+    def train_sample(self) -> Subset:
+        """The labelled images whose accuracy is recorded. A fine-tuned encoder would have to embed them all again."""
+        labelled = self.split.labelled
+        if self.trains and len(labelled) > TRAIN_SAMPLE:
+            return labelled.draw(TRAIN_SAMPLE / len(labelled), "train accuracy")
+        return labelled
+
+    @property
+    def identity(self) -> str:
+        """Of its code, with that which extracts the features."""
+        machinery = (*versions.EMBEDDING, *versions.TRAINING) if self.trains else versions.EMBEDDING
+        own = [self.evaluator.code.identity, encoder_code().identity]
+        version = self.evaluator.cls.version_for(len(self.split.classes))
+        return versions.identity(own, version, *machinery)
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it or its pretraining runs files of udg-bench that are not as shipped."""
+        return any(code.is_edited for code in (self.evaluator.code, encoder_code(), self.pretrain.row.code))
+
+    @cached_property
+    def _code(self) -> str:
+        salt = self.evaluator.code.salt + encoder_code().salt if self.pretrain.init.is_cached else new_salt()
+        return self.identity + salt
+
+    def fit_address(self, workspace: Workspace, encoder_id: str) -> Address:
+        """Of all that determines the classifier. It names its lock, log and checkpoints."""
+        name, job = self.evaluator.name, self.pretrain
+        key: list[Any] = [encoder_id, name, self.split.classes, self.split.labelled.sha256]
+        key += filter(None, [stated(name, self.evaluator.config)])
+        if self.trains:
+            key += [job.init.imported, job.seed, workspace.device.precision, job.row.settings.backbone.decoded_size]
+        elif self.evaluator.cls.seeded:
+            key.append(job.seed)
+        if self.needs_validation:
+            key.append(self.split.validation.sha256)
+        return Address.of_code("fits", digest(key), self._code)
+
+    def address(self, workspace: Workspace, encoder_id: str) -> Address:
+        split = self.split
+        key = [
+            self.fit_address(workspace, encoder_id).key,
+            split.test.sha256,
+            [(shard.split, len(rows)) for shard, rows in split.test.parts],
+            split.validation.sha256,
+            [shard.sha256 for shard, _ in split.sources.all.parts],
+            len(split.sources.shards),
+            *(other.labelled.sha256 for other in self.redrawn),
+        ]
+        return Address.of_code("scores", digest(key), self._code)
+
+    def feature_needs(self) -> list[Shard]:
+        frozen = () if self.trains else (self.split.labelled, self.split.test, self.split.validation)
+        return [shard for subset in (self.split.sources.all, *frozen) for shard, rows in subset.parts if rows]
+
+    def pixel_needs(self) -> list[tuple[Shard, int]]:
+        backbone, split = self.pretrain.row.settings.backbone, self.split
+        subsets = (split.labelled, split.test, split.validation, split.sources.all)
+        needs = [(shard, backbone.image_size) for subset in subsets for shard, _ in subset.parts]
+        needs += [(shard, backbone.decoded_size) for shard, _ in split.labelled.parts if self.trains]
+        return needs if self.pretrain.init.has_weights else []
+
+    def score(self, workspace: Workspace, frozen: FrozenEncoder, fitted: Fitted) -> None:
+        """Put its predictions and measures into the cache."""
+        address = self.address(workspace, frozen.id)
+        workspace.cache.fetch(address, lambda out: self._score(workspace, frozen, fitted, out))
+
+    def fit(self, workspace: Workspace, frozen: FrozenEncoder) -> Fitted:
+        chosen, labelled, job = self.evaluator, self.split.labelled, self.pretrain
+        backbone, began, facts = job.row.settings.backbone, time.monotonic(), dict[str, Any]()
+
+        def inputs(subset: Subset) -> Any:
+            return workspace.pixels.rows(subset, backbone.image_size) if self.trains else frozen.features(subset)
+
+        def new(training: FineTuning | None = None) -> Evaluator:
+            evaluator: Evaluator = chosen.cls(chosen.config, len(self.split.classes), job.seed, training)
+            return evaluator
+
+        if self.trains:
+            address, title = self.fit_address(workspace, frozen.id), self.task
+            checkpoint = CacheCheckpointer(workspace, address, self.steps, find_checkpoint(workspace, address))
+            log = logging(checkpoint, title, job.row, getattr(chosen.config, "batch", 1))
+            with log as logger, workspace.progress.task(title, self.steps) as advance:
+                training = FineTuning(frozen.encoder, job.init.imported, workspace.device, advance, checkpoint, logger)
+                if self.needs_validation:
+                    held_out = self.split.validation
+                    training = replace(training, validation=Validation(inputs(held_out), self.split.labels(held_out)))
+                evaluator = new(training)
+                evaluator.fit(workspace.pixels.rows(labelled, backbone.decoded_size), self.split.labels(labelled))
+            facts = {**checkpoint.facts, "seconds": checkpoint.seconds}
+        else:
+            evaluator = new()
+            evaluator.fit(inputs(labelled), self.split.labels(labelled))
+        predict = cache(lambda subset: evaluator.predict(inputs(subset)))
+        return Fitted(evaluator, inputs, predict, {"seconds": time.monotonic() - began, **facts})
+
+    def _score(self, workspace: Workspace, frozen: FrozenEncoder, fitted: Fitted, out: Path) -> dict[str, Any]:
+        """The predictions that are kept are the first draw's."""
+        split = self.split
+        diagnostics = frozen.diagnostics(split.sources)
+        began = time.monotonic()
+        predicted, truth = fitted.predict(split.test), split.labels(split.test)
+        predictions = {"classes": split.classes, "labels": truth.tolist(), "predictions": predicted.tolist()}
+        (out / PREDICTIONS_FILE).write_text(json.dumps(predictions), encoding="utf-8")
+        draws = [self._measures(fitted)]
+        for other in self.redrawn:
+            again = replace(self, split=other)
+            draws.append(again._measures(again.fit(workspace, frozen)))
+        found = over_draws(draws) | diagnostics
+        seconds = round(fitted.facts["seconds"] + time.monotonic() - began, 2)
+        return {"measures": found, "steps": self.steps, **fitted.facts, "seconds": seconds, **workspace.environment()}
+
+    def _measures(self, fitted: Fitted) -> dict[str, Any]:
+        split = self.split
+        truth = split.labels(split.test)
+        found = measures(fitted.predict(split.test), truth, split.classes, [s.split == "val" for s in split.test])
+        found["metrics"] = fitted.evaluator.metrics(fitted.inputs(split.test), truth)
+        for key, subset in (("source_val_accuracy", split.validation), ("train_accuracy", self.train_sample)):
+            found[key] = accuracy(fitted.predict(subset) == split.labels(subset)) if len(subset) else None
+        return found
+
+
+_RESUMED_OLDER = "resumed_older_code"
+_UNMEASURED = {"balanced_accuracy": None, "per_class": None, "hits": None}  # by older code
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedCell:
+    """One cell of one row and seed: what is known of its record, and the evaluation that gives the rest."""
+
+    cell: Cell
+    planned: Planned
+    evaluate: Evaluate
+    paths: list[str]  # of the scored images, within the data set's folder
+    is_trial: bool = False  # its record goes to the search, and is kept nowhere
+
+    def divergence_address(self, workspace: Workspace) -> Address:
+        encoder = self.evaluate.pretrain.address(workspace)
+        fit = self.evaluate.fit_address(workspace, digest([encoder.key, self.planned.encoder]))
+        return Address("diverged", fit.key, digest([encoder.code, fit.code]))
+
+    def note_divergence(self, workspace: Workspace, message: str) -> None:
+        """A trial has lost for good. Any other job is tried again by the next run."""
+        if self.is_trial:
+            workspace.cache.fetch(self.divergence_address(workspace), lambda folder: {"message": message})
+
+    def record(self, workspace: Workspace, encoder: Artifact, score: Artifact) -> Record:
+        planned, test = self.planned, self.evaluate.split.test
+        score_address = self.evaluate.address(workspace, encoder.info["encoder_id"])
+        made = {"encoder": (encoder, self.evaluate.pretrain.address(workspace)), "score": (score, score_address)}
+        older = [
+            name
+            for name, (used, now) in made.items()
+            if not now.is_its_code(used.code) or used.info.get(_RESUMED_OLDER)
+        ]
+        accuracy = score.info["measures"]["accuracy"]  # part of the id, since another kind of CPU can give another
+        fields = {
+            **planned.dump(),
+            **_UNMEASURED,
+            "draws": [accuracy],
+            **score.info["measures"],
+            "encoder_sha256": encoder.info["encoder_sha256"],
+            "encoder_id": encoder.info["encoder_id"],
+            "pretraining": _work(encoder, ("encoder_id", "encoder_sha256")),
+            "evaluation": {**_work(score, ("measures",)), "key": score_address.key},
+            "older_code": older,
+            "created": max(encoder.created, score.created),
+            "cell_id": planned.cell,
+            "id": digest([planned.cell, planned.seed, score_address.key, encoder.code, score.code, older, accuracy]),
+        }
+        record = Record.model_validate(fields)
+        if self.is_trial:
+            return record
+        keep_paths(workspace.cache, test.sha256, self.paths)
+        workspace.cache.touch(encoder)
+        workspace.cache.touch(score)
+        return workspace.results.write(record) if workspace.results else record
+
+
+def _work(artifact: Artifact, lifted: tuple[str, ...]) -> dict[str, Any]:
+    return {**{key: value for key, value in artifact.info.items() if key not in lifted}, "code_sha256": artifact.code}

@@ -1,1 +1,0 @@
-"""Searching settings on a fixed budget: what is tried, and how one trial is chosen."""

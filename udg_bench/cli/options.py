@@ -78,7 +78,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON inste
 pretraining = together(
     of("methods", "protocol", "preset", "seeds", "targets", "sources", "backbone", "init", "overrides"),
     of("data", "pretrain_data", "cache", "plugins", "device", "skip_unreadable", "allow_seen_target"),
-    of("accept_old_code"),
+    of("unlabeled", "literal_names", "accept_old_code"),
 )
 scoring = of("fractions", "shots", "labels", "evaluator")
 tuning = of("tune", "select")

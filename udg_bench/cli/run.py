@@ -31,7 +31,7 @@ def run(as_json: bool, **typed: Any) -> None:
 @click.command()
 @click.argument("features", type=click.Path(path_type=Path))
 @click.option("--name", required=True, metavar="ROW", help="The row's name in tables.")
-@options.of("protocol", "data", "seeds", "targets", "sources")
+@options.of("protocol", "data", "unlabeled", "literal_names", "seeds", "targets", "sources")
 @options.scoring
 @click.option("--preset", metavar="NAME", help="The table that the row joins. [default: as for run]")
 @options.of("overrides", "plugins", "cache", "device", "skip_unreadable", "allow_seen_target")

@@ -30,6 +30,11 @@ def domains(value: Several, what: str) -> tuple[str, ...]:
     return found
 
 
+def literals(value: Several) -> tuple[str, ...]:
+    """Return each value as text, without splitting or stripping it."""
+    return tuple(map(str, value if isinstance(value, Iterable) and not isinstance(value, str) else [value]))
+
+
 def files(value: str | Path | Iterable[str | Path]) -> tuple[str | Path, ...]:
     return (value,) if isinstance(value, str | Path) else tuple(value)
 

@@ -5,7 +5,6 @@ Reading text and TOML, and turning tables into frozen dataclasses with pydantic.
 
 import dataclasses
 import json
-import math
 import os
 import tomllib
 from collections.abc import Mapping
@@ -33,7 +32,6 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Proper = Annotated[float, Field(gt=0, lt=1)]
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be", "latin_1"]
 # What a value must be, by the first word of pydantic's name for its fault.
 _KINDS = {
     "int": "a whole number",
@@ -71,14 +69,22 @@ def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     return raw
 
 
-def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """A text file, whichever encoding and line ends its editor chose."""
-    from charset_normalizer import from_bytes
+def decode_file(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> tuple[str, str]:
+    """Return a file's text, with Unix line endings, and its encoding. ASCII and UTF-8 with a BOM count as "utf-8"."""
+    import chardet
 
-    readings = from_bytes(read_bytes(path, max_bytes), cp_isolation=_ENCODINGS, threshold=math.inf)
-    # Its own ranking is for prose, and takes a UTF-8 list of a few repeated names for cp1252.
-    best = min(readings, key=lambda r: ("\0" in str(r), r.encoding != "utf_8", -sum(map(str.isascii, str(r)[:999]))))
-    return str(best).replace("\r\n", "\n").replace("\r", "\n")
+    raw = read_bytes(path, max_bytes)
+    encoding = (chardet.detect(raw, max_bytes=max_bytes)["encoding"] or "").lower()
+    try:
+        text = raw.decode(encoding)
+    except (LookupError, UnicodeError):
+        raise UserError(f"{path} is not a text file. Save it as UTF-8.") from None
+    text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
+    return text, "utf-8" if encoding in ("ascii", "utf-8-sig") else encoding
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_file(path, max_bytes)[0]
 
 
 def read_recipe(path: Path) -> TomlTable:

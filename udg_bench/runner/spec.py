@@ -189,6 +189,10 @@ class RunSpec(Execution):
     plugins: tuple[str | Path, ...] = option(
         (), "FILE", "A Python file that registers a method or an evaluator.", parse.files, flag="--plugin", repeats=True
     )
+    unlabeled: tuple[str, ...] = option(
+        (), "VALUE", "In a CSV, treat this label as no label.", parse.literals, repeats=True
+    )
+    literal_names: bool = switch("In a CSV, treat NA, -1 and names that look alike as real names.")
     skip_unreadable: bool = switch("Leave out images that cannot be read, and record how many.")
     allow_seen_target: bool = switch("Score an encoder that was pretrained on the target, in a marked row.")
 

@@ -16,8 +16,8 @@ from statistics import NormalDist
 import numpy as np
 from scipy.optimize import brentq
 
-from udg_bench.report.board import AVERAGE, Group, Panel, Row, Table, TableCell
 from udg_bench.report.ranking import rank
+from udg_bench.report.table import AVERAGE, Group, Panel, Row, Table, TableCell
 
 TARGETS = {"a": 400, "b": 500, "c": 600, "d": 1000}  # images
 # The deviations of one method's own terms: a seed's luck, an image's difficulty, and noise.

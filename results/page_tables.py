@@ -21,7 +21,7 @@ from queries import (
 )
 from scipy.stats import spearmanr
 
-from udg_bench.report.board import Group, TableCell
+from udg_bench.report.table import Group, TableCell
 
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]

@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from udg_bench.report.board import Table, TableCell
 from udg_bench.report.compare import compare
 from udg_bench.report.formats import render
 from udg_bench.report.means import over_data_sets
 from udg_bench.report.published import add_published, all_published
 from udg_bench.report.stats import Interval, Summary, number
+from udg_bench.report.table import Table, TableCell
 from udg_bench.report.tabulate import Tabulator
 from udg_bench.store.results import Results
 

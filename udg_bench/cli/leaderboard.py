@@ -18,8 +18,8 @@ from udg_bench.report import formats
 from udg_bench.store.files import check_replaceable, write_whole
 
 if TYPE_CHECKING:
-    from udg_bench.report.board import Table
     from udg_bench.report.selection import Choice
+    from udg_bench.report.table import Table
 
 _DEFAULT = "results"
 _choices = options.together(
@@ -84,6 +84,22 @@ class _Records:
             table.warnings = self._notes
             table.notes += self._notes
         return tables
+
+
+table_options = options.together(
+    _choices,
+    options.texts_option("--rows", metavar="A,B", help="Only these rows, in this order."),
+    click.option("--rename", metavar="OLD=NEW", multiple=True, help="Rename a row or a column. May be repeated."),
+)
+
+
+def load_tables(
+    results: Sequence[str], skip_unreadable: bool, rename: Sequence[str] = (), **chosen: Any
+) -> "list[Table]":
+    """Return the finished tables for the values of `table_options`."""
+    from udg_bench.report.selection import Choice
+
+    return _Records(results, skip_unreadable).tables(Choice(**_given(**chosen)), rename)
 
 
 def _given(fractions: str | None, shots: str | None, **others: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import cache
 from udg_bench.data.datasets import DATASETS
 from udg_bench.data.names import canonical
 from udg_bench.protocols.kinds import kind_of
-from udg_bench.report.board import AVERAGE, OVERALL, SOURCE_VAL
+from udg_bench.report.table import AVERAGE, OVERALL, SOURCE_VAL
 from udg_bench.store.records import Record
 
 Pooling = tuple[str, str | None]  # the field to average over targets, and the field that weights it

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from udg_bench.errors import UserError, listing, unknown
 from udg_bench.progress import plural
-from udg_bench.report.board import AVERAGE, OVERALL, Group, Panel, Row, Table
 from udg_bench.report.notes import SAW_TARGET
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.selection import aliases
 from udg_bench.report.stats import MAX_SEEDS, Estimate, Interval, corrected, span
+from udg_bench.report.table import AVERAGE, OVERALL, Group, Panel, Row, Table
 
 
 @dataclass(frozen=True)

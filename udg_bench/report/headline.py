@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from udg_bench.progress import enumerated, plural
-from udg_bench.report.board import GAIN, Group, Panel, Row, Table, TableCell
 from udg_bench.report.notes import SAW_TARGET
 from udg_bench.report.row_identity import CONTROLS
 from udg_bench.report.stats import Estimate, number, span
+from udg_bench.report.table import GAIN, Group, Panel, Row, Table, TableCell
 
 Entry = tuple[str, Row, TableCell]
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from udg_bench.errors import UserError, listing
 from udg_bench.progress import enumerated
-from udg_bench.report.board import DATA_SETS, GAIN, LABELS, MEAN, Group, Panel, Row, Table, TableCell
 from udg_bench.report.holes import Hole
 from udg_bench.report.notes import marks
 from udg_bench.report.row_identity import Result, grouped
 from udg_bench.report.row_names import allow_short_names, name_rows
+from udg_bench.report.table import DATA_SETS, GAIN, LABELS, MEAN, Group, Panel, Row, Table, TableCell
 
 
 class _Part(NamedTuple):

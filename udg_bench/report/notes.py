@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from udg_bench.data.datasets import DATASETS
 from udg_bench.progress import enumerated, plural
-from udg_bench.report.board import AVERAGE, COMPUTE, GAIN, MEAN, MEAN_RANK, OVERALL, TIED, UNTESTED, Group, Row, Table
 from udg_bench.report.commands import is_shipped
 from udg_bench.report.row_identity import CONTROLS, grouped
 from udg_bench.report.searches import search_notes
 from udg_bench.report.stats import number
+from udg_bench.report.table import AVERAGE, COMPUTE, GAIN, MEAN, MEAN_RANK, OVERALL, TIED, UNTESTED, Group, Row, Table
 from udg_bench.store.records import Planned, Record
 
 RECONSTRUCTED, MIXED_CODE, SAW_TARGET = "†", "‡", "§"

@@ -12,7 +12,7 @@ from udg_bench.config import lookup
 from udg_bench.config.schema import build, read_recipe
 from udg_bench.data.datasets import DATASETS
 from udg_bench.errors import UserError
-from udg_bench.report.board import AVERAGE, OVERALL, Group, Panel, Row, Table, TableCell
+from udg_bench.report.table import AVERAGE, OVERALL, Group, Panel, Row, Table, TableCell
 
 NOT_STATED = "not stated"
 

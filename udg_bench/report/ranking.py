@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 
-from udg_bench.report.board import DATA_SETS, GAIN, SOURCE_VAL, TIED, UNTESTED, Group, Row, Table, TableCell
 from udg_bench.report.stats import Estimate, PooledNoise, corrected, number
+from udg_bench.report.table import DATA_SETS, GAIN, SOURCE_VAL, TIED, UNTESTED, Group, Row, Table, TableCell
 
 
 @dataclass(frozen=True)

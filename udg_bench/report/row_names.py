@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from udg_bench.progress import UPPER_BOUND, row_name, value_text
-from udg_bench.report.board import Group, Table
 from udg_bench.report.reference import REFERENCE
 from udg_bench.report.row_identity import CONTROLS, NAMED_IN_COLUMNS, Result, differences, grouped
+from udg_bench.report.table import Group, Table
 from udg_bench.report.titles import weights_title
 
 _RECIPE = ("method.", "optimizer.")

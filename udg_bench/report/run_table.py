@@ -7,7 +7,6 @@ from rich.text import Text
 
 from udg_bench.progress import one_line
 from udg_bench.protocols.kinds import kind_of
-from udg_bench.report.board import COMPUTE, OVERALL, RANK, Table
 from udg_bench.report.formats.lines import HOLE, name
 from udg_bench.report.formats.terminal import Line, aligned, scores
 from udg_bench.report.notes import score_notes
@@ -15,6 +14,7 @@ from udg_bench.report.ranking import rank
 from udg_bench.report.row_identity import CONTROLS, grouped
 from udg_bench.report.searches import EDGE, winners
 from udg_bench.report.stats import Summary
+from udg_bench.report.table import COMPUTE, OVERALL, RANK, Table
 from udg_bench.report.tabulate import Tabulator
 from udg_bench.store.records import Planned, Record
 

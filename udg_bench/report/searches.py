@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from udg_bench.progress import enumerated, plural, value_text
-from udg_bench.report.board import Row, Table
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.stats import number
+from udg_bench.report.table import Row, Table
 from udg_bench.store.records import Record
 
 EDGE = "*"

@@ -12,13 +12,13 @@ from udg_bench.config.recipes import Percent
 from udg_bench.config.schema import Count, build, read_recipe
 from udg_bench.errors import UserError, unknown
 from udg_bench.progress import UPPER_BOUND
-from udg_bench.report.board import EVALUATORS, Group, Panel, Row, Table
 from udg_bench.report.commands import is_shipped, weights_file
 from udg_bench.report.holes import Hole
 from udg_bench.report.notes import table_notes
 from udg_bench.report.ranking import rank
 from udg_bench.report.reference import REFERENCE
 from udg_bench.report.row_names import described
+from udg_bench.report.table import EVALUATORS, Group, Panel, Row, Table
 from udg_bench.report.titles import method_of, shipped_recipes
 
 

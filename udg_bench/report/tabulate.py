@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from udg_bench.report.board import GAIN, Group, Panel, Row, Table, TableCell
 from udg_bench.report.columns import Pooling, chances, pool, poolings, shares, targets_of
 from udg_bench.report.holes import Hole
 from udg_bench.report.notes import marks
@@ -12,6 +11,7 @@ from udg_bench.report.reference import ID_LENGTH
 from udg_bench.report.row_identity import CONTROLS, Result, grouped, share_searches
 from udg_bench.report.row_names import allow_short_names, described, group_overrides, name_rows, row_title, told_apart
 from udg_bench.report.stats import DIFFERENCE, UNBOUNDED
+from udg_bench.report.table import GAIN, Group, Panel, Row, Table, TableCell
 from udg_bench.report.titles import method_titles
 from udg_bench.store.records import Record, with_defaults, with_known_leaks
 

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `--help` lists the formats, and must not wait for pydantic
-    from udg_bench.report.board import Table
+    from udg_bench.report.table import Table
 
 # Each format's module and suffix.
 FORMATS = {

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from udg_bench.progress import one_line
-from udg_bench.report.board import Table
 from udg_bench.report.formats.json_tree import label_facts, number_columns, numbers, row_facts
+from udg_bench.report.table import Table
 
 
 def _inert(value: Any) -> Any:

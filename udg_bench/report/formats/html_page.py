@@ -9,9 +9,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from udg_bench.report.board import Table
 from udg_bench.report.formats.page_data import page_data
 from udg_bench.report.formats.page_packing import packed
+from udg_bench.report.table import Table
 
 _FOLDER = Path(__file__).parent / "page"
 _SCRIPTS = ("view.js", "table.js", "charts.js", "details.js", "page.js")

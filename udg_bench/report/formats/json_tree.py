@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from udg_bench.report.board import Group, Panel, Row, Table, TableCell
 from udg_bench.report.headline import headline
+from udg_bench.report.table import Group, Panel, Row, Table, TableCell
 
 LEADERBOARD_VERSION = 1
 _DIGITS = 6  # so that a file does not depend on the last bit of a sum

@@ -6,7 +6,19 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 
 from udg_bench.progress import one_line
-from udg_bench.report.board import (
+from udg_bench.report.formats.lines import (
+    HOLE,
+    WORDS,
+    Field,
+    chance_line,
+    field,
+    fields,
+    group_heading,
+    headings,
+    setup_line,
+)
+from udg_bench.report.row_identity import grouped
+from udg_bench.report.table import (
     AVERAGE,
     COMPUTE,
     GAIN,
@@ -21,18 +33,6 @@ from udg_bench.report.board import (
     Row,
     Table,
 )
-from udg_bench.report.formats.lines import (
-    HOLE,
-    WORDS,
-    Field,
-    chance_line,
-    field,
-    fields,
-    group_heading,
-    headings,
-    setup_line,
-)
-from udg_bench.report.row_identity import grouped
 
 _LINES_PER_FLOAT = 43
 _LINES_PER_CHOSEN_FLOAT = 48  # an author's table is meant to stay whole, and may fill its page

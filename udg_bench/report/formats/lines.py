@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from udg_bench.progress import one_line, work
-from udg_bench.report.board import (
+from udg_bench.report.published import NOT_STATED
+from udg_bench.report.stats import number
+from udg_bench.report.table import (
     BACKBONE,
     COMPUTE,
     GAIN,
@@ -18,8 +20,6 @@ from udg_bench.report.board import (
     Table,
     TableCell,
 )
-from udg_bench.report.published import NOT_STATED
-from udg_bench.report.stats import number
 
 HOLE = "-"
 WORDS = (BACKBONE, INIT)  # these columns hold text

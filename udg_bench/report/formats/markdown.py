@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from udg_bench.progress import one_line
-from udg_bench.report.board import Table
 from udg_bench.report.formats.lines import HOLES_NOTE, WORDS, Field, blocks, headings, setup_line
 from udg_bench.report.headline import headline
+from udg_bench.report.table import Table
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from udg_bench.progress import one_line
 from udg_bench.protocols.kinds import kind_of
-from udg_bench.report.board import GAIN, LABELS, MEAN, OVERALL, SOURCE_VAL, Group, Panel, Row, Table, TableCell
 from udg_bench.report.formats import lines, page_words
 from udg_bench.report.formats.page_rows import Json, Rows, panel_columns, targets_option
 from udg_bench.report.headline import headline
@@ -15,6 +14,7 @@ from udg_bench.report.ranking import rank
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.row_names import group_overrides
 from udg_bench.report.stats import number
+from udg_bench.report.table import GAIN, LABELS, MEAN, OVERALL, SOURCE_VAL, Group, Panel, Row, Table, TableCell
 
 _MEAN_CHOICE = "mean over the amounts"
 

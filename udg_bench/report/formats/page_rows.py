@@ -6,12 +6,12 @@ from typing import Any
 
 from udg_bench.config.schema import dotted
 from udg_bench.progress import one_line, value_text
-from udg_bench.report.board import COMPUTE, GAIN, RANK, SEEDS, Group, Panel, Row, Table
 from udg_bench.report.commands import obstacle, row_command
 from udg_bench.report.formats import lines
 from udg_bench.report.reference import ID_LENGTH
 from udg_bench.report.row_identity import CONTROLS
 from udg_bench.report.stats import number
+from udg_bench.report.table import COMPUTE, GAIN, RANK, SEEDS, Group, Panel, Row, Table
 from udg_bench.report.titles import method_of, shipped_recipes
 from udg_bench.store.records import Record
 

@@ -3,9 +3,9 @@
 from udg_bench.config import lookup
 from udg_bench.data.datasets import DATASETS
 from udg_bench.progress import enumerated, one_line
-from udg_bench.report.board import AVERAGE, COMPUTE, GAIN, MEAN, MEAN_RANK, OVERALL, RANK, SEEDS, SOURCE_VAL, Table
 from udg_bench.report.notes import is_only_controls
 from udg_bench.report.row_identity import CONTROLS
+from udg_bench.report.table import AVERAGE, COMPUTE, GAIN, MEAN, MEAN_RANK, OVERALL, RANK, SEEDS, SOURCE_VAL, Table
 from udg_bench.store.records import Record
 
 OTHER_SETUPS = (

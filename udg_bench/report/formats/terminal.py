@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from rich.text import Text
 
 from udg_bench.progress import one_line, plural
-from udg_bench.report.board import Panel, Table
 from udg_bench.report.compare import Comparison
 from udg_bench.report.formats.lines import HOLES_NOTE, WORDS, Field, blocks, headings, setup_line
 from udg_bench.report.headline import headline
 from udg_bench.report.stats import number, span
+from udg_bench.report.table import Panel, Table
 
 Line = Sequence[Text] | Text  # a text for each column, or one that spans them all
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from udg_bench.progress import plural
 from udg_bench.report.holes import Hole, fill_commands
-from udg_bench.report.row_identity import Result, grouped
+from udg_bench.report.row_identity import CONTROLS, Result, grouped
 from udg_bench.report.stats import ACCURACY, DIFFERENCE, Estimate, ImageNoise, Interval, Scoring, Summary
 from udg_bench.report.titles import backbone_title, init_title
 from udg_bench.store.records import Named, PretrainingWork, Record
@@ -42,6 +42,7 @@ class TableCell:
     sign: str = ""  # TIED or UNTESTED
     control: "TableCell | None" = None  # to be subtracted from `records`, in a gain
     limits: Interval = ACCURACY
+    is_default: bool = False
     parts: "list[TableCell]" = field(default_factory=list)  # if it is the mean of other cells
 
     @cached_property
@@ -173,6 +174,10 @@ class Row:
     def images_seen(self) -> int | None:
         """The images that one seed saw in pretraining."""
         return round(sum(job.images_seen for job in self._pretrainings) / len(self.seeds)) if self.results else None
+
+    @property
+    def is_control(self) -> bool:
+        return self.method in CONTROLS
 
     @property
     def is_reference(self) -> bool:

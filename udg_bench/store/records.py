@@ -141,6 +141,7 @@ class Planned(Stored):
     encoder: dict[str, Any]
     protocol_definition: ProtocolDefinition
     tuning: Tuning | None = None
+    options: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -239,6 +240,10 @@ class Record(Planned):
     created: str
     cell_id: str
     id: str
+    reference: bool = Field(default=False, exclude=True)
+
+    def changed(self, **fields: Any) -> Self:
+        return super().changed(**{"reference": self.reference, **fields})
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

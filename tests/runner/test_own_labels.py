@@ -43,10 +43,9 @@ def test_a_list_of_the_images_that_were_drawn_gives_their_score(run_tiny, datase
     assert all(listed[key] == drawn[key] for key in ("labels_sha256", "hits", "n_labeled"))
     assert (listed["label_list"]["name"], listed["shots"], listed["label_fraction"]) == ("few.txt", None, None)
     assert "It agrees" in cli("rerun", next(Path("r").rglob("*.json")), "--data", tiny).stdout
-    with pytest.raises(UserError, match=r"names 6 images of the target art\. It suits --targets photo\."):
+    with pytest.raises(UserError, match=r"names images of art and none of photo"):
         run_tiny(labels="few.txt", targets=None)
-    with pytest.raises(UserError, match="may name only images of art, ink"):
-        run_tiny(labels="few.txt", sources="ink,art")
+    assert run_tiny(labels="few.txt", sources="ink,art")[0]["n_labeled"] == 12
 
 
 def test_sources_are_all_that_is_pretrained_on_and_labelled(run_tiny, dataset):

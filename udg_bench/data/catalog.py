@@ -26,7 +26,16 @@ def _remedy(definition: Definition) -> str:
 class Catalog:
     """`data` is the user's `--data`. Without it, UDG_BENCH_DATA counts, and then the cache's downloads."""
 
-    def __init__(self, data: str | Path | None, cache: Cache, progress: Progress, flag: str = "--data") -> None:
+    def __init__(
+        self,
+        data: str | Path | None,
+        cache: Cache,
+        progress: Progress,
+        flag: str = "--data",
+        unlabeled: Collection[str] = (),
+        literal_names: bool = False,
+    ) -> None:
+        self._unlabeled, self._literal_names = unlabeled, literal_names
         given = data or os.environ.get("UDG_BENCH_DATA")
         self._given = Path(given).expanduser() if given else None
         self._origin = flag if data else "UDG_BENCH_DATA"

@@ -1,22 +1,22 @@
-"""The images of a run: for each choice of sources, and from `--labels` and `--pretrain-data`.
-
-Which images each cell pretrains on, learns labels from and scores.
-"""
+"""Which images each cell pretrains on, takes labels from and is scored on."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from udg_bench.config.settings import Labels
 from udg_bench.data.catalog import Catalog
-from udg_bench.data.dataset import UNLABELLED, Dataset, Sample, Shard
+from udg_bench.data.copies import find_copies
+from udg_bench.data.dataset import SPLITS, UNLABELLED, Dataset, Sample, Shard
 from udg_bench.data.io.label_lists import read_label_list
-from udg_bench.data.separation import Separated, separate
+from udg_bench.data.pixels import with_shades
 from udg_bench.data.subsets import Subset
 from udg_bench.errors import UserError, listing
 from udg_bench.hashing import digest
+from udg_bench.progress import plural
 from udg_bench.protocols.cells import Amount, Cell
 from udg_bench.protocols.tuning import HELD_OUT_SHARE, TRIAL_SEED, Fold
 from udg_bench.runner.evaluate import Split
@@ -26,146 +26,187 @@ from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Cache
 from udg_bench.store.records import Named
 
-
-def images_of(dataset: Dataset, domains: Sequence[str]) -> Images:
-    return Images({domain: dataset.pretraining_shards(domain) for domain in domains}, dataset.name)
+Copies = dict[Sample, Sample]  # source image -> the scored image that it is a copy of
 
 
 class Splits:
-    """For one choice of sources. Methods share each split, so it is drawn once. `listed` is from `--labels`."""
+    """The splits for one choice of source domains. Each is drawn once and shared by all methods.
 
-    def __init__(self, separated: Separated, listed: Sequence[Sample] = ()) -> None:
-        self._dataset, self.copies = separated.dataset, separated.copies
-        paths = {sample.path for sample in listed}
-        self._listed = {sample for sample in self._dataset.samples if sample.path in paths} if paths else set()
-        self.images = cache(lambda sources: images_of(self._dataset, sources))
+    `copies` were dropped from `dataset`; `keeps_copies` says that --allow-seen-target kept some in it.
+    `label_lists` holds the images that each `--labels` file names.
+    """
+
+    def __init__(
+        self, dataset: Dataset, copies: Copies, keeps_copies: bool, label_lists: Sequence[Sequence[Sample]]
+    ) -> None:
+        self._dataset, self.copies, self.keeps_copies = dataset, copies, keeps_copies
+        paths = {sample.path for samples in label_lists for sample in samples}
+        self._listed = {sample for sample in dataset.samples if sample.path in paths} if paths else set()
+        self._is_single_list = len(label_lists) == 1
+        self.images = cache(lambda sources: _pretraining_images(dataset, sources))
         self.test, self.paths = cache(self._test), cache(self._paths)
         self._split, self._trial = cache(self._new_split), cache(self._new_trial)
 
     def split(self, cell: Cell, seed: int | str, pool: str) -> Split:
-        """`pool` is the split that labels are drawn from."""
+        """Return a cell's split, with labels drawn from the `pool` split of its labeled domains."""
         return self._split(cell.sources, cell.labelled, cell.target, cell.test_splits, cell.amount, seed, pool)
 
     def redrawn(self, cell: Cell, seed: int, labels: Labels) -> tuple[Split, ...]:
-        """The splits of a seed's draws after its first. All of the labels, or a list, can be drawn in only one way."""
+        """Return the splits of a seed's further label draws. There are none at 100% or with a label list."""
         if cell.amount.fraction == 1 or cell.amount == Amount():
             return ()
         return tuple(self.split(cell, f"{seed}/{draw}", labels.split) for draw in range(1, labels.draws))
 
     def of_trial(self, fold: Fold, pool: str, is_scored: bool) -> Split:
-        """`is_scored` says that the fold is a cell of the run itself. Targets that share their sources share others."""
+        """Return the split of a tuning trial. `is_scored` means that the fold is a cell of the run itself."""
         cell = fold.cell
         if is_scored:
             return self.split(cell, TRIAL_SEED, pool)
-        if fold.holds_out and cell.test_splits:
+        if fold.holds_out and cell.test_splits:  # targets with the same sources then share their trials
             cell = replace(cell, target="", test_splits=("val",))
         return self._trial(replace(cell, evaluator=""), fold.holds_out, pool)
-
-    def _new_trial(self, cell: Cell, holds_out: bool, pool: str) -> Split:
-        """It reads no image that the run scores, and none of the sources' val splits unless they are the `pool`."""
-        scored = self._of(()) if cell.test_splits else self.test(cell.labelled, cell.target, ())
-        listed = self._of(cell.labelled, "train", "val").only(self._listed)
-        if holds_out:
-            test = self._of(cell.labelled, "train").without(scored).without(listed).draw(HELD_OUT_SHARE, "selection")
-        else:
-            test = self._of((cell.target,), *cell.test_splits)
-        labels = self._draw(self._of(cell.labelled, pool).without(scored).without(test), cell.amount, TRIAL_SEED)
-        labels = listed if labels is None else labels
-        fitted = {sample.sha256 for sample in labels}
-        test = test.only({sample for sample in test if sample.sha256 not in fitted})  # copies of a file, too
-        if not test or len({sample.label for sample in labels}) < 2:
-            raise UserError(
-                f"{', '.join(cell.labelled)} cannot spare labels for a search at {cell.amount}: "
-                f"a trial would learn from {len(labels):,} and be scored on {len(test):,}, "
-                "and it needs two classes to learn and an image to score."
-            )
-        return Split(self._dataset.classes, self.images(cell.sources), labels, test, self._of(()))
-
-    @staticmethod
-    def _draw(pool: Subset, amount: Amount, seed: int | str) -> Subset | None:
-        """None where the labels are listed."""
-        if amount.fraction:
-            return pool.draw(amount.fraction, seed)
-        return pool.shots(amount.shots, seed) if amount.shots else None
-
-    def _of(self, domains: Sequence[str], *splits: str) -> Subset:
-        return Subset.of(self._dataset.shard(domain, split) for domain in domains for split in splits)
-
-    def _test(self, labelled: tuple[str, ...], target: str, splits: tuple[str, ...]) -> Subset:
-        return self._of((target,), *splits) if splits else self._of(labelled, "train").development_slice()
-
-    def _paths(self, test: Subset) -> list[str]:
-        """From the folder that holds the whole data set."""
-        root = Path(
-            os.path.commonpath([folder.absolute() for folder in {s.path.parent for s in self._dataset.samples}])
-        )
-        inside = {folder: folder.absolute().relative_to(root) for folder in {sample.path.parent for sample in test}}
-        return [(inside[sample.path.parent] / sample.path.name).as_posix() for sample in test]
 
     def _new_split(
         self,
         sources: tuple[str, ...],
-        labelled: tuple[str, ...],
+        labeled: tuple[str, ...],
         target: str,
         test_splits: tuple[str, ...],
         amount: Amount,
         seed: int | str,
         pool: str,
     ) -> Split:
-        test = self.test(labelled, target, test_splits)
-        labels = self._draw(self._of(labelled, pool).without(test), amount, seed)
+        test = self.test(labeled, target, test_splits)
+        labels = _draw(self._subset(labeled, pool).without(test), amount, seed)
         if labels is None:
-            labels = self._of(labelled, "train", "val").without(test).only(self._listed)
-            strays = self._listed.difference(labels)
-            if strays:
-                raise self._unusable(strays, test, labelled, target)
-        validation = self._of(labelled if test_splits else (), "val").without(labels)  # development uses none
+            labels = self._subset(labeled, "train", "val").only(self._listed)
+            self._check_listed(labels, test, labeled, target)
+        validation = self._subset(labeled if test_splits else (), "val").without(labels)  # none in development
         return Split(self._dataset.classes, self.images(sources), labels, test, validation)
 
-    def _unusable(self, strays: set[Sample], test: Subset, labelled: Sequence[str], target: str) -> UserError:
-        scored = strays.intersection(test)
-        files = listing(sorted(str(sample.path) for sample in scored or strays), 5)
-        if not scored:
-            return UserError(f"--labels may name only images of {', '.join(labelled)} for {target}, and not:{files}")
-        unnamed = [d for d in self._dataset.labelled_domains if all(sample.domain != d for sample in self._listed)]
-        advice = f" It suits --targets {','.join(unnamed)}." if unnamed and target not in labelled else ""
-        return UserError(f"--labels names {len(scored):,} images of the target {target}.{advice} Among them:{files}")
+    def _check_listed(self, labels: Subset, test: Subset, labeled: Sequence[str], target: str) -> None:
+        """Refuse listed labels of scored images, and a single list that was written for other sources."""
+        scored = sorted(str(sample.path) for sample in set(labels).intersection(test))
+        if scored:
+            raise UserError(f"--labels names images that are scored for {target}. Remove them:{listing(scored, 5)}")
+        listed_domains = {sample.domain for sample in self._listed}
+        missing, extra = sorted(set(labeled) - listed_domains), sorted(listed_domains - set(labeled))
+        if self._is_single_list and missing and extra:
+            raise UserError(
+                f"The target {target} takes its labels from {', '.join(labeled)}, but --labels names images of "
+                f"{', '.join(extra)} and none of {', '.join(missing)}. Choose other --targets or --sources, or repeat "
+                "--labels with a list for each domain."
+            )
+
+    def _new_trial(self, cell: Cell, holds_out: bool, pool: str) -> Split:
+        """A trial reads no scored image, and the sources' validation splits only if they are the `pool`."""
+        scored = self._subset(()) if cell.test_splits else self.test(cell.labelled, cell.target, ())
+        listed = self._subset(cell.labelled, "train", "val").only(self._listed)
+        if holds_out:
+            unused = self._subset(cell.labelled, "train").without(scored).without(listed)
+            test = unused.draw(HELD_OUT_SHARE, "selection")
+        else:
+            test = self._subset((cell.target,), *cell.test_splits)
+        labels = _draw(self._subset(cell.labelled, pool).without(scored).without(test), cell.amount, TRIAL_SEED)
+        labels = listed if labels is None else labels
+        fitted = {sample.sha256 for sample in labels}
+        test = test.only({sample for sample in test if sample.sha256 not in fitted})  # nor their duplicates
+        if not test or len({sample.label for sample in labels}) < 2:
+            raise UserError(
+                f"{', '.join(cell.labelled)} cannot spare labels for a search at {cell.amount}: "
+                f"a trial would train on {len(labels):,} and be scored on {len(test):,}, "
+                f"and it needs two classes to train on and an image to score.{_dropped_note(self.copies)}"
+            )
+        return Split(self._dataset.classes, self.images(cell.sources), labels, test, self._subset(()))
+
+    def _subset(self, domains: Sequence[str], *splits: str) -> Subset:
+        return Subset.of(self._dataset.shard(domain, split) for domain in domains for split in splits)
+
+    def _test(self, labeled: tuple[str, ...], target: str, splits: tuple[str, ...]) -> Subset:
+        return self._subset((target,), *splits) if splits else self._subset(labeled, "train").development_slice()
+
+    def _paths(self, test: Subset) -> list[str]:
+        """Return the test images' paths, relative to the folder that holds the whole dataset."""
+        folders = {sample.path.parent for sample in self._dataset.samples}
+        root = os.path.commonpath([folder.absolute() for folder in folders])
+        relative = {folder: folder.absolute().relative_to(root) for folder in folders}
+        return [(relative[sample.path.parent] / sample.path.name).as_posix() for sample in test]
+
+
+def _draw(pool: Subset, amount: Amount, seed: int | str) -> Subset | None:
+    """Draw the labeled images, or return None if `--labels` lists them."""
+    if amount.fraction:
+        return pool.draw(amount.fraction, seed)
+    return pool.shots(amount.shots, seed) if amount.shots else None
+
+
+def _pretraining_images(dataset: Dataset, domains: Sequence[str]) -> Images:
+    return Images({domain: dataset.pretraining_shards(domain) for domain in domains}, dataset.name)
+
+
+def _dropped_note(copies: Copies) -> str:
+    if not copies:
+        return ""
+    copy, original = next(iter(copies.items()))
+    return (
+        f"\nThe sources lost {plural(len(copies), 'image')} as copies of scored images, such as {copy.path} of "
+        f"{original.path}. --allow-seen-target keeps copies, and marks the row."
+    )
 
 
 @dataclass(frozen=True)
 class RunImages:
-    splits: dict[tuple[str, ...], Splits]  # by their sources
+    splits: dict[tuple[str, ...], Splits]  # by source domains
     label_list: Named | None
-    elsewhere: Images | None  # what every pretraining sees in place of the sources
+    elsewhere: Images | None  # from --pretrain-data; every pretraining uses them instead of its sources
     pretrain_data: Named | None
+
+    @contextmanager
+    def explain_copies(self) -> Iterator[None]:
+        """Mention dropped copies in an error about the data, since they may be its cause."""
+        try:
+            yield
+        except UserError as error:
+            copies = max((splits.copies for splits in self.splits.values()), key=len, default={})
+            raise UserError(f"{error}{_dropped_note(copies)}") from None
 
 
 def file_name(path: str | Path) -> str:
-    """What a record calls a file or a folder. It never holds a path."""
+    """Return the name under which a record mentions a file or folder. Records never hold paths."""
     return Path(path).expanduser().resolve().name
 
 
 def run_images(
     spec: RunSpec, dataset: Dataset, cells: Sequence[Cell], whole_table: Sequence[Cell], workspace: Workspace
 ) -> RunImages:
-    """A pretraining is kept from every target of the `whole_table`, so it is the same whichever `cells` are asked."""
-    listed, label_list = [], None
-    if spec.labels:
-        listed = read_label_list(Path(spec.labels), dataset)
-        label_list = Named(name=file_name(spec.labels), sha256=digest(sorted((s.sha256, s.domain) for s in listed)))
+    """Prepare the images of a run's cells.
+
+    Sources are separated from every target in `whole_table`, so a pretraining is the same whichever cells are run.
+    """
+    files = (spec.labels,) if isinstance(spec.labels, str | Path) else spec.labels or ()
+    lists = [read_label_list(Path(file), dataset) for file in files]
+    label_list = None
+    if lists:
+        listed = {sample for samples in lists for sample in samples}
+        name = " + ".join(sorted({file_name(file) for file in files}))
+        label_list = Named(name=name, sha256=digest(sorted((sample.sha256, sample.domain) for sample in listed)))
 
     splits = {}
     for sources in dict.fromkeys(cell.sources for cell in cells):
         scored = _scored_shards(dataset, [cell for cell in (*whole_table, *cells) if cell.sources == sources])
-        splits[sources] = Splits(separate(dataset, sources, scored, workspace.cache, workspace.progress), listed)
+        found = _source_copies(dataset, sources, scored, workspace)
+        dropped = {} if spec.allow_seen_target else found
+        kept = _without_copies(dataset, dropped, sources)
+        kept = _with_source_range(kept, sources, [shard.domain for shard in scored], workspace)
+        splits[sources] = Splits(kept, dropped, found != dropped, lists)
 
     if not spec.pretrain_data:
         return RunImages(splits, label_list, None, None)
     catalog = Catalog(spec.pretrain_data, Cache(spec.cache), workspace.progress, "--pretrain-data")
-    other = catalog.load("folder", (), spec.skip_unreadable)
-    domains = [domain for domain in other.domains if other.pretraining_shards(domain)]
-    elsewhere = images_of(separate(other, domains, (), workspace.cache, workspace.progress).dataset, domains)
-    return RunImages(splits, label_list, elsewhere, Named(name=file_name(spec.pretrain_data), sha256=other.sha256))
+    pool = catalog.load("folder", (), spec.skip_unreadable)
+    domains = [domain for domain in pool.domains if pool.pretraining_shards(domain)]
+    images = _pretraining_images(_with_source_range(pool, domains, (), workspace), domains)
+    return RunImages(splits, label_list, images, Named(name=file_name(spec.pretrain_data), sha256=pool.sha256))
 
 
 def _scored_shards(dataset: Dataset, cells: Sequence[Cell]) -> list[Shard]:
@@ -173,3 +214,35 @@ def _scored_shards(dataset: Dataset, cells: Sequence[Cell]) -> list[Shard]:
     scored = {(cell.target, split) for cell in held_out for split in cell.test_splits}
     scored |= {(cell.target, UNLABELLED) for cell in held_out if cell.target not in cell.sources}
     return [dataset.shard(domain, split) for domain, split in sorted(scored)]
+
+
+def _source_copies(dataset: Dataset, sources: Sequence[str], scored: Sequence[Shard], workspace: Workspace) -> Copies:
+    if dataset.is_outline:
+        return {}
+    shards = [dataset.shard(domain, split) for domain in sources for split in SPLITS]
+    return find_copies([shard for shard in shards if shard not in scored], scored, workspace.cache, workspace.progress)
+
+
+def _without_copies(dataset: Dataset, copies: Copies, sources: Sequence[str]) -> Dataset:
+    if not copies:
+        return dataset
+    kept = dataset.with_samples([sample for sample in dataset.samples if sample not in copies])
+    for domain in sources:
+        if dataset.pretraining_shards(domain) and not kept.pretraining_shards(domain):
+            raise UserError(
+                f"Every train image of the source {domain} is a copy of a scored image.{_dropped_note(copies)}"
+            )
+    return kept
+
+
+def _with_source_range(
+    dataset: Dataset, sources: Sequence[str], targets: Sequence[str], workspace: Workspace
+) -> Dataset:
+    """Set the value range of high-bit-depth images from the sources alone, so the target cannot affect training."""
+    if not any(sample.deep for sample in dataset.samples):
+        return dataset
+    domains = {*sources, *targets}
+    used = [sample for sample in dataset.samples if sample.domain in domains]
+    unused = [sample for sample in dataset.samples if sample.domain not in domains]
+    training = list(Subset.of(shard for domain in sources for shard in dataset.pretraining_shards(domain)))
+    return dataset.with_samples([*with_shades(used, training, workspace.cache, workspace.progress), *unused])

@@ -1,4 +1,4 @@
-"""The errors that reach a user as one message, without a traceback."""
+"""Errors that the user sees as one message, without a traceback."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -9,21 +9,21 @@ class UserError(Exception):
 
 
 class JobError(UserError):
-    """One job cannot give a score, such as when its loss diverged. Other jobs carry on."""
+    """One job failed to produce a score. The other jobs continue."""
 
 
 class UnsoundError(JobError):
-    """What a training made has failed a check, so its checkpoints must never be resumed."""
+    """The trained weights failed a check, so the training's checkpoints must not be resumed."""
 
 
 class DivergedError(UnsoundError):
-    """A loss, weight or feature is not finite, or training got nowhere. The same settings would fail again."""
+    """A loss, weight or feature is not finite, or the loss did not fall. The same settings would fail again."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
-    """The error for a name that does not exist, with the nearest one that does."""
+    """Build the error for an unknown name, suggesting the closest known one."""
     names = list(known)
-    # `epochs` is nearer to `budget.epochs` than its spelling says.
+    # Also match the last part of a dotted name, so that `epochs` suggests `budget.epochs`.
     leaves = {candidate.rpartition(".")[2]: candidate for candidate in reversed(names)}
     wanted = name.lower()
     near = get_close_matches(wanted, names, n=1, cutoff=0.8)
@@ -39,12 +39,12 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
 
 
 def listing(lines: Sequence[str], most: int = 50) -> str:
-    """Indented lines to follow a message that ends in a colon."""
+    """Format indented lines, to follow a message that ends in a colon."""
     shown = [*lines[:most], *([f"and {len(lines) - most} more"] if len(lines) > most else [])]
     return "".join(f"\n  {line}" for line in shown)
 
 
 def describe(error: BaseException) -> str:
-    """A library's exception on one line."""
+    """Summarize an exception in one line."""
     text = str(error).strip().splitlines()
     return f"{type(error).__name__}: {text[0][:300]}" if text else type(error).__name__

@@ -29,6 +29,16 @@ def blobs(n_classes, count=120, seed=0):
     return (features * [1, 10, 0.1, 1, 5, 1] + 3).astype(np.float32), labels
 
 
+def probabilities(model, features):
+    return softmax(model.logits(features), axis=1)
+
+
+def scikit_learns_probe(features, labels, c):
+    model = LogisticRegression(solver="newton-cg", tol=1e-9)
+    model.set_params(**{"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c})
+    return make_pipeline(StandardScaler(), model).fit(features, labels)
+
+
 def fitted(name, features, labels, **settings):
     cls = EVALUATORS[name]
     evaluator = cls(cls.Config(**settings), labels.max() + 1)
@@ -39,7 +49,10 @@ def fitted(name, features, labels, **settings):
 @pytest.mark.parametrize("n_classes", [2, 3, 7])
 def test_the_probe_minimises_the_stated_objective(n_classes):
     features, labels = blobs(n_classes)
-    z = (features - features.mean(axis=0, dtype=float)) / features.std(axis=0, dtype=float)
+    std = features.std(axis=0, dtype=float)
+    floor = 0.1 * np.sqrt(np.mean(std**2))
+    assert std.min() < floor < np.median(std)
+    z = (features - features.mean(axis=0, dtype=float)) / np.maximum(std, floor)
 
     def logits(theta):
         return z @ theta[n_classes:].reshape(6, n_classes) + theta[:n_classes]
@@ -48,7 +61,7 @@ def test_the_probe_minimises_the_stated_objective(n_classes):
         return 0.5 * np.sum(theta[n_classes:] ** 2) - 0.1 * log_softmax(logits(theta), axis=1)[range(120), labels].sum()
 
     best = minimize(objective, np.zeros(7 * n_classes), method="BFGS").x
-    ours = fit_logistic(features, labels, 0.1).predict_proba(features.astype(float))
+    ours = probabilities(fit_logistic(features, labels, 0.1), features)
     np.testing.assert_allclose(ours, softmax(logits(best), axis=1), atol=1e-4)
 
 
@@ -59,11 +72,9 @@ def test_the_solver_for_many_classes_finds_scikit_learns_optimum(count, width, c
     features = generator.normal(size=(120, width))[labels] + generator.normal(size=(count, width))
     features = features @ generator.normal(size=(width, width))
     features[:, 0] = 7
-    theirs = make_pipeline(StandardScaler(), LogisticRegression(C=c, solver="newton-cg", tol=1e-9)).fit(
-        features, labels
-    )
+    theirs = scikit_learns_probe(features, labels, c)
     ours, queries = fit_logistic(features, labels, c), features + generator.normal(size=features.shape)
-    np.testing.assert_allclose(ours.predict_proba(queries), theirs.predict_proba(queries), atol=2e-3)
+    np.testing.assert_allclose(probabilities(ours, queries), theirs.predict_proba(queries), atol=2e-3)
     assert (ours.predict(features) == theirs.predict(features)).all()
 
 
@@ -74,9 +85,8 @@ def test_many_classes_of_very_unequal_size_reach_the_optimum(seed, noise):
     generator = np.random.default_rng(seed)
     labels = np.concatenate([np.arange(40), generator.choice(40, 800, p=generator.dirichlet(np.full(40, 2.0)))])
     features = generator.normal(size=(40, 16))[labels] + noise * generator.normal(size=(840, 16))
-    theirs = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, solver="newton-cg", tol=1e-9))
-    expected = theirs.fit(features, labels).predict_proba(features)
-    np.testing.assert_allclose(fit_logistic(features, labels, 0.1).predict_proba(features), expected, atol=1e-3)
+    expected = scikit_learns_probe(features, labels, 0.1).predict_proba(features)
+    np.testing.assert_allclose(probabilities(fit_logistic(features, labels, 0.1), features), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("n_classes", [2, 7, 40])
@@ -84,6 +94,27 @@ def test_a_solver_that_stops_short_of_the_optimum_gives_no_score(n_classes, monk
     monkeypatch.setattr(linear, "_TOLERANCE", 1e-2)
     with pytest.raises(DivergedError, match="did not converge"):
         fit_logistic(*blobs(n_classes), 0.1)
+
+
+@pytest.mark.parametrize("n_classes", [2, 5, 40])
+def test_features_that_fire_only_on_the_target_do_not_decide_the_probe(n_classes):
+    generator = np.random.default_rng(n_classes)
+    centers, labels = generator.normal(size=(n_classes, 24)), np.arange(6 * n_classes) % n_classes
+
+    def domain(activity):
+        rare = activity * generator.exponential(size=(len(labels), 40)) * (generator.random((len(labels), 40)) < 0.2)
+        return np.hstack([centers[labels] + 0.3 * generator.normal(size=(len(labels), 24)), rare]).astype(np.float32)
+
+    source, target = domain(1e-4), domain(0.1)
+    assert (fitted("linear", source, labels).predict(target) == labels).all()
+    assert np.mean(fitted("linear", source, labels, min_std=0).predict(target) == labels) < 0.8
+
+
+def test_the_floor_leaves_features_of_similar_spread_as_scikit_learn_scales_them():
+    features, labels = blobs(5)
+    features = features.astype(float) / [1, 5, 0.2, 1, 5, 1]
+    expected = scikit_learns_probe(features, labels, 0.1).predict_proba(features)
+    np.testing.assert_allclose(probabilities(fit_logistic(features, labels, 0.1), features), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("scale", [0.01, 100])

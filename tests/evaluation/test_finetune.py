@@ -28,6 +28,16 @@ def fitted(config, backbone=None, **training):
     return evaluator
 
 
+@pytest.mark.parametrize(("flip", "learns"), [(0.5, False), (0.0, True)])
+def test_left_and_right_can_be_learned_only_without_flips(flip, learns):
+    labels, pixels = np.arange(16) % 2, np.zeros((16, 3, 32, 32), np.uint8)
+    pixels[labels == 0, :, :, :12] = pixels[labels == 1, :, :, -12:] = 255
+    config = replace(USUAL, min_steps=40, batch=16, lr_scratch=3e-3, min_crop=0.99, flip=flip)
+    evaluator = Finetune(config, 2, 0, FineTuning(make_method("no-pretrain")[0].encoder, False, CPU))
+    evaluator.fit(ImageRows([(pixels, range(16))]), labels)
+    assert (np.mean(evaluator.losses[-5:]) < 0.5) == learns
+
+
 def test_sgd_with_the_step_schedule_is_torchs():
     config = replace(USUAL, optimizer="sgd", schedule="step", warmup=0.0, weight_decay=0.0, momentum=0.8)
     ours = fitted(config)

@@ -1,1 +1,1 @@
-"""Scoring an encoder. Nothing here knows which method made it."""
+"""Scoring an encoder, without knowing which method trained it."""

@@ -1,7 +1,4 @@
-"""The numbers that a record takes from one set of predictions.
-
-What an evaluator is: `fit` on the labelled images, then `predict`.
-"""
+"""The evaluator interface, and the metrics computed from an evaluator's predictions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,7 +21,7 @@ Classes = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Validation:
-    """The sources' validation images, with their classes."""
+    """Labeled images from the source domains' validation splits."""
 
     images: ImageRows
     labels: Classes
@@ -32,10 +29,10 @@ class Validation:
 
 @dataclass(frozen=True)
 class FineTuning:
-    """What an evaluator that trains the encoder is given beside its images."""
+    """The encoder and training context passed to an evaluator that fine-tunes."""
 
     encoder: Encoder
-    imported: bool  # whether the run began with imported weights
+    imported: bool  # whether the initial weights were pretrained elsewhere
     device: Device
     advance: Advance = lambda done, remark: None
     checkpoint: Checkpointer = field(default_factory=Checkpointer)
@@ -45,46 +42,49 @@ class FineTuning:
 
 
 class Evaluator(ABC):
-    """Its inputs are frozen features (N, width), or uint8 images (N, 3, S, S) if it `trains` the encoder."""
+    """A classifier with `fit` and `predict`.
+
+    Inputs are frozen features (N, width), or uint8 images (N, 3, S, S) if the evaluator `trains` the encoder.
+    """
 
     @dataclass(frozen=True)
     class _NoSettings:
         pass
 
-    Config: ClassVar[Any] = _NoSettings  # a frozen dataclass; `--set <name>.<field>=...` reaches it
-    version: ClassVar[int] = 1  # raised when the same settings come to give other numbers
+    Config: ClassVar[Any] = _NoSettings  # a frozen dataclass; set its fields with `--set <name>.<field>=...`
+    version: ClassVar[int] = 1  # increment when the same settings give different scores
     trains: ClassVar[bool] = False
     seeded: ClassVar[bool] = False  # whether the seed matters beyond the draw of labels
-    cached: ClassVar[bool] = True  # false where its source does not show all that it does
+    cached: ClassVar[bool] = True  # false if its behavior depends on more than its source, as a closure's does
 
     def __init__(self, config: Any, n_classes: int, seed: int = 0, training: FineTuning | None = None) -> None:
         self.config, self.n_classes, self.seed, self.training = config, n_classes, seed, training
 
     @classmethod
     def version_for(cls, n_classes: int) -> int:
-        """For a change that moved the numbers of only some tasks, so that the records of the others keep their rows."""
+        """Return the version for one task, so that a change to some tasks keeps the other tasks' records valid."""
         return cls.version
 
     @staticmethod
     def steps(config: Any, n_labels: int) -> int:
-        """Of its training."""
+        """Return the number of training steps."""
         return 0
 
     @staticmethod
     def needs_validation(config: Any) -> bool:
-        """Whether its training chooses a step by the sources' validation images."""
+        """Return whether training selects a checkpoint by source validation accuracy."""
         return False
 
     @abstractmethod
     def fit(self, inputs: Any, labels: Classes) -> None:
-        """Learn from the labelled images."""
+        """Fit the classifier on the labeled images."""
 
     @abstractmethod
     def predict(self, inputs: Any) -> Classes:
-        """A class for each image."""
+        """Return the predicted class index of each image."""
 
     def metrics(self, inputs: Any, labels: Classes) -> dict[str, float]:
-        """Numbers for the record beside the accuracy, from the target's images and classes."""
+        """Return additional metrics on the target, to store in the record."""
         return {}
 
 
@@ -96,30 +96,31 @@ def accuracy(hits: NDArray[np.bool_]) -> float | None:
 
 
 def measures(predicted: Classes, truth: Classes, classes: Sequence[str], held_out: Sequence[bool]) -> dict[str, Any]:
-    """A class that the target lacks counts neither in `per_class` nor in the balanced accuracy."""
+    """Compute a record's accuracy fields. Classes absent from the target do not count in the balanced accuracy."""
     hits = predicted == truth
-    own, counts = hits[list(held_out)], (np.bincount(found, minlength=len(classes)) for found in (truth[hits], truth))
-    per_class = {name: [int(right), int(total)] for name, right, total in zip(classes, *counts, strict=True) if total}
+    held_out_hits = hits[list(held_out)]
+    correct, totals = np.bincount(truth[hits], minlength=len(classes)), np.bincount(truth, minlength=len(classes))
+    per_class = {name: [int(correct[i]), int(totals[i])] for i, name in enumerate(classes) if totals[i]}
     return {
         "correct": int(hits.sum()),
         "accuracy": accuracy(hits),
         "balanced_accuracy": fmean(100 * right / total for right, total in per_class.values()),
         "per_class": per_class,
         "hits": pack(hits.tolist()),
-        "held_out_correct": int(own.sum()),
-        "held_out_total": len(own),
-        "held_out_accuracy": accuracy(own),
+        "held_out_correct": int(held_out_hits.sum()),
+        "held_out_total": len(held_out_hits),
+        "held_out_accuracy": accuracy(held_out_hits),
     }
 
 
 def over_draws(draws: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """From the measures of each draw of labels: the mean of every accuracy and metric, and the first draw's counts."""
+    """Average the accuracies and metrics over label draws. Counts are the first draw's."""
     first, *others = draws
-    found = first | {"draws": [draw["accuracy"] for draw in draws]}
+    averaged = first | {"draws": [draw["accuracy"] for draw in draws]}
     if not others:
-        return found
+        return averaged
     for key in _AVERAGED:
         values = [draw[key] for draw in draws]
-        found[key] = None if None in values else fmean(values)
-    found["metrics"] = {key: fmean(draw["metrics"][key] for draw in draws) for key in first["metrics"]}
-    return found | {"later_hits": [draw["hits"] for draw in others]}
+        averaged[key] = None if None in values else fmean(values)
+    averaged["metrics"] = {key: fmean(draw["metrics"][key] for draw in draws) for key in first["metrics"]}
+    return averaged | {"later_hits": [draw["hits"] for draw in others]}

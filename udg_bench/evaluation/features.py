@@ -1,4 +1,4 @@
-"""A frozen encoder's features."""
+"""Feature extraction with a frozen encoder."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ _PIXELS_PER_BATCH = {"cpu": 8 * 224 * 224, "mps": 64 * 224 * 224, "cuda": 128 * 
 
 
 def extract(encoder: Encoder, images: Pixels | ImageRows, advance: Advance = lambda done, remark: None) -> Features:
-    """(N, width), from whole images at the encoder's size."""
+    """Return the features (N, width) of uncropped images at the encoder's input size."""
     batch = max(1, _PIXELS_PER_BATCH.get(encoder.mean.device.type, 0) // encoder.image_size**2)
     features = np.empty((len(images), encoder.width), np.float32)
     for start in range(0, len(images), batch):

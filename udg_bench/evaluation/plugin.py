@@ -1,4 +1,4 @@
-"""A user's function as an evaluator."""
+"""Registering a user's function as an evaluator."""
 
 import inspect
 import re
@@ -26,32 +26,32 @@ class FunctionEvaluator(Evaluator):
     seeded = True
 
     def fit(self, inputs: Features, labels: Classes) -> None:
-        self._labelled = inputs, labels
+        self._train_set = inputs, labels
 
     def predict(self, inputs: Features) -> Classes:
-        """The function gets copies, since it is called once for each set of images."""
+        """Call the function on copies, since it may modify its arguments and is called once per set of images."""
         with seeded(self.seed), torch.enable_grad():
-            answer = type(self).function(*map(torch.tensor, (*self._labelled, inputs)), **asdict(self.config))
-        classes = np.asarray(answer.detach().cpu() if isinstance(answer, torch.Tensor) else answer)
+            output = type(self).function(*map(torch.tensor, (*self._train_set, inputs)), **asdict(self.config))
+        classes = np.asarray(output.detach().cpu() if isinstance(output, torch.Tensor) else output)
         if classes.shape != (len(inputs),) or classes.dtype.kind not in "iufb":
             raise JobError(f"the evaluator must return {len(inputs)} labels, not {classes.dtype} {classes.shape}")
-        strange = classes[~np.isin(classes, range(self.n_classes))].tolist()
-        if strange:
-            raise JobError(f"the evaluator returned {strange[0]}, and the labels are 0 to {self.n_classes - 1}")
+        invalid = classes[~np.isin(classes, range(self.n_classes))].tolist()
+        if invalid:
+            raise JobError(f"the evaluator returned {invalid[0]}, and the labels are 0 to {self.n_classes - 1}")
         return classes.astype(np.int64)
 
 
 def register_evaluator(name: str) -> Callable[[F], F]:
-    """A decorator that makes a function available as `--evaluator name`.
+    """Return a decorator that registers a function as `--evaluator name`.
 
-    It takes the tensors `train_features`, `train_labels` and `test_features`, and returns a label for each test
-    feature. Its further parameters that default to a number, truth value or text are `--set name.parameter=...`.
+    The function takes the tensors `train_features`, `train_labels` and `test_features`, and returns one label
+    per test feature. Other parameters with an int, float, bool or str default become `--set name.parameter=...`.
     """
-    taken = ("method", *field_names(Settings))
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_+-]{0,63}", name) or name in taken:
+    reserved = ("method", *field_names(Settings))
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_+-]{0,63}", name) or name in reserved:
         raise UserError(
             f"{name!r} cannot name an evaluator: use up to 64 lower-case letters, digits and - _ +, "
-            f"and none of {', '.join(taken)}."
+            f"and none of {', '.join(reserved)}."
         )
     caller = sys._getframe(1).f_globals
 
@@ -61,8 +61,8 @@ def register_evaluator(name: str) -> Callable[[F], F]:
             signature.bind(None, None, None)
         except TypeError:
             raise UserError(f"The evaluator {name!r} must take train_features, train_labels, test_features.") from None
-        further = [p for p in list(signature.parameters.values())[3:] if type(p.default) in (int, float, bool, str)]
-        fields = [(p.name, type(p.default), field(default=p.default)) for p in further]
+        parameters = [p for p in list(signature.parameters.values())[3:] if type(p.default) in (int, float, bool, str)]
+        fields = [(p.name, type(p.default), field(default=p.default)) for p in parameters]
         members = {
             "function": function,
             "Config": make_dataclass("Config", fields, frozen=True),

@@ -1,5 +1,1 @@
-"""The method interface, then one file for each method."""
-
-from udg_bench.config.loaded import remember_sources
-
-remember_sources(__path__)
+"""The method interface in `base`, and one module per method."""

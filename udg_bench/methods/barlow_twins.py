@@ -2,7 +2,7 @@
 Checked against the authors' code, whose defaults these are.
 
 The authors train biases and norms at 0.024 times the rate of the weights. We have one rate, and scale the loss
-and the weight decay by 0.024 instead. That gives the same steps, since LARS normalises only the weights' updates.
+and the weight decay by 0.024 instead. That gives the same steps, since LARS normalizes only the weights' updates.
 
 Departures: lightly's projector ends in a bias, which the loss cancels; the learning rate falls to zero rather
 than to a thousandth.

@@ -1,4 +1,4 @@
-"""What a method is: `pretrain` and `embed`, and a base that supplies both from the shared loop."""
+"""The method interface (`pretrain` and `embed`), and a base class that implements it with the shared training loop."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ _IMAGES_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class Training:
-    """What the protocol and the preset decide for a pretraining."""
+    """The settings of a pretraining that the protocol and the preset fix."""
 
     domain_sizes: tuple[int, ...]  # train images in each source domain
     steps: int
@@ -36,7 +36,7 @@ class Training:
     optimizer: Optimizer
     device: Device
     advance: Advance = field(default=lambda done, remark: None, compare=False)  # reports progress
-    # How the work is spread and kept. These change at most the last bits of a step.
+    # Distribution, memory and logging options. They change a step by rounding at most.
     group: Collectives = field(default=ALONE, compare=False)
     accumulate: int = field(default=1, compare=False)
     recompute: int = field(default=0, compare=False)  # see `recomputing`
@@ -64,11 +64,11 @@ class Training:
         return range(self.batch_per_domain * rank // size, self.batch_per_domain * (rank + 1) // size)
 
     def weight(self, part: range) -> float:
-        """Of a part's loss, so that the sum over parts and then the mean over processes is the whole batch's loss."""
+        """Return a micro-batch's loss weight: summed over micro-batches and averaged over processes, it gives 1."""
         return len(part) * self.group.size / self.batch_per_domain
 
     def parts(self) -> list[range]:
-        """This process's share of a step, as one range for each backward pass."""
+        """Split this process's share of the batch into micro-batches for gradient accumulation."""
         share = self.share
         count = min(self.accumulate, self.batch_per_domain // self.group.size)
         ends = [share.start + len(share) * part // count for part in range(count + 1)]
@@ -76,7 +76,7 @@ class Training:
 
 
 class WholeBatchError(Exception):
-    """A loss asked for the whole batch while gradients were being accumulated over parts of it."""
+    """A loss called `gather` during gradient accumulation, when only a micro-batch is available."""
 
 
 @dataclass
@@ -89,23 +89,23 @@ class Batch:
     views: list[Tensor]  # each (B, 3, S, S) in [0, 1]
     domains: Tensor  # (B,) source-domain ids
     draws: Draws
-    extras: dict[str, Tensor] = field(default_factory=dict)  # what `prepare` leaves for `loss`
-    rows: Tensor = field(default_factory=lambda: torch.empty(0))  # (B,) which image of its domain each one is
-    first: int = 0  # the place of its first image in the global batch
-    group: Collectives | None = ALONE  # none: the rest of the global batch is out of reach
+    extras: dict[str, Tensor] = field(default_factory=dict)  # tensors that `prepare` passes to `loss`
+    rows: Tensor = field(default_factory=lambda: torch.empty(0))  # (B,) each image's index in its domain
+    first: int = 0  # offset in the global batch
+    group: Collectives | None = ALONE  # None for a micro-batch, which cannot `gather`
 
     def rand(self, *shape: int) -> Tensor:
-        """(B, *shape) uniform in [0, 1), fixed by the seed, the step and the position in the batch."""
+        """Sample (B, *shape) uniformly from [0, 1), determined by the seed, the step and the batch position."""
         return send(self.draws.uniform(*shape), self.domains.device)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """From one row for each image here to one for each image of the global batch, with gradients."""
+        """All-gather a per-image tensor across processes, with gradients."""
         if self.group is None:
             raise WholeBatchError
         return self.group.gather(rows)
 
     def own(self, rows: Tensor) -> Tensor:
-        """The inverse of `gather`."""
+        """Select this process's rows of a gathered tensor."""
         return rows[self.first : self.first + len(self.domains)]
 
 
@@ -115,7 +115,7 @@ def _compiled(loss: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _named_terms(name: str, loss: object) -> Iterator[tuple[str, Tensor]]:
-    """The scalars of a loss by their paths. A subclass may put its parent's named terms under a name of its own."""
+    """Flatten a nested dict of loss terms into (path, scalar) pairs."""
     if isinstance(loss, Mapping) and loss:
         for inner, term in loss.items():
             yield from _named_terms(f"{name}/{inner}", term)
@@ -126,22 +126,22 @@ def _named_terms(name: str, loss: object) -> Iterator[tuple[str, Tensor]]:
 
 
 class Method(nn.Module, ABC):
-    """Turns unlabelled images from several domains into an encoder.
+    """A self-supervised method, which trains an encoder on unlabeled images from several domains.
 
-    All state is a parameter or a buffer. To use the shared training loop, subclass `LoopMethod`.
+    All state must be a parameter or a buffer. To use the shared training loop, subclass `LoopMethod`.
     """
 
     @dataclass(frozen=True)
     class _NoSettings:
         pass
 
-    Config: ClassVar[Any] = _NoSettings  # a frozen dataclass; `--set method.<field>=...` reaches it
+    Config: ClassVar[Any] = _NoSettings  # a frozen dataclass; set its fields with `--set method.<field>=...`
 
     def __init__(self, config: Any, encoder: Encoder, run: Training) -> None:
         super().__init__()
         self.config, self.encoder, self.run = config, encoder, run
         self.losses: list[float] = []  # the training curve
-        self.details: dict[str, Any] = {}  # what the method worked out for itself, for the record
+        self.details: dict[str, Any] = {}  # derived values, such as a queue size, to store in the record
         self.build()
 
     def build(self) -> None:
@@ -152,13 +152,13 @@ class Method(nn.Module, ABC):
         """Train, and return the encoder that `embed` and every evaluator will run."""
 
     def encoder_to_score(self) -> Encoder:
-        """The network that would be scored if training ended now."""
+        """Return the encoder that would be scored if training ended now."""
         return self.encoder
 
     def merged_weights(self) -> Mapping[str, Tensor]:
-        """For a method that wraps layers of the backbone: what replaces their weights, by the names they had before.
+        """Return the merged weights of backbone layers that the method wraps, under their original names.
 
-        It must leave the method as it is. Hooks and torch's parametrisations need no entry.
+        Must not modify the method. Hooks and torch's parametrizations need no entry.
         """
         return {}
 
@@ -167,35 +167,35 @@ class Method(nn.Module, ABC):
 
 
 class LoopMethod(Method):
-    """A method that only states its views and its loss."""
+    """A method defined by its augmentations and its loss, and trained by the shared loop."""
 
     def views(self) -> Sequence[View]:
-        """The augmentations that fill `batch.views`."""
+        """Return one augmentation for each entry of `batch.views`."""
         return [View()]
 
     def setup(self, sources: Sources) -> None:
-        """Runs once before the first step, without gradients."""
+        """Hook called once before the first step, without gradients."""
 
     def before_step(self, sources: Sources, step: int) -> None:
-        """Runs before each step, without gradients, such as to cluster the sources now and then."""
+        """Hook called before each step, without gradients; for example, to recluster the sources."""
 
     def prepare(self, batch: Batch) -> None:
         """Change or add views in float32 on the device, before autocast and without gradients."""
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Any]:
-        """A scalar to minimise, or named scalars, which are summed and logged one by one. Their dicts may nest."""
+        """Return the loss: a scalar, or a (nested) dict of scalars that are summed and logged separately."""
 
     def own_optimizers(self) -> dict[str, Optimizer]:
-        """Optimisers for attributes that the recipe's optimiser must leave alone, by attribute name."""
+        """Map attribute names to separate optimizers, which replace the recipe's for those parameters."""
         return {}
 
     def after_step(self, progress: float) -> None:
-        """Runs after each update, without gradients. `progress` goes from 0 towards 1."""
+        """Hook called after each update, without gradients. `progress` goes from 0 towards 1."""
 
     @torch.no_grad()
     def map_images(self, network: Callable[[Tensor], Tensor], sources: Sources, domain: int) -> Tensor:
-        """`network`'s output for every whole image of one domain, in evaluation mode. Processes share the work."""
+        """Apply `network` to every uncropped image of one domain, in evaluation mode and across processes."""
         run, count = self.run, sources.sizes[domain]
         share = -(-count // run.group.size)
         rows = (torch.arange(share) + run.group.rank * share).clamp(max=count - 1)
@@ -208,7 +208,7 @@ class LoopMethod(Method):
 
     @torch.no_grad()
     def batch(self, sources: Sources, step: int, part: range | None = None) -> Batch:
-        """The prepared batch of a step, or one of the run's `parts` of it."""
+        """Load, augment and prepare a step's batch, or one of its micro-batches."""
         run, n = self.run, self.run.n_domains
         part = part or range(run.batch_per_domain)
         rows = sources.balanced_rows(run.batch_per_domain, step, run.seed)[part.start : part.stop]
@@ -272,10 +272,11 @@ class LoopMethod(Method):
 
     def _optimizers(self) -> list[ScheduledOptimizer]:
         run, own = self.run, self.own_optimizers()
-        settings, waits = {"": run.optimizer, **own}, int(run.optimizer.heads_first * run.steps)
-        if waits or run.optimizer.encoder_rate != 1:
-            usual = own.get("encoder", run.optimizer)
-            settings["encoder"] = replace(usual, lr=usual.lr * run.optimizer.encoder_rate)
+        settings = {"": run.optimizer, **own}
+        frozen_steps = int(run.optimizer.heads_first * run.steps)
+        if frozen_steps or run.optimizer.encoder_rate != 1:
+            base = own.get("encoder", run.optimizer)
+            settings["encoder"] = replace(base, lr=base.lr * run.optimizer.encoder_rate)
         groups: dict[str, list[tuple[str, nn.Parameter]]] = {owner: [] for owner in settings}
         for name, parameter in self.named_parameters():
             attribute = name.partition(".")[0]
@@ -283,11 +284,13 @@ class LoopMethod(Method):
         idle = [owner for owner in own if not groups[owner]]
         if idle:
             raise ValueError(f"own_optimizers names {idle[0]!r}, which holds no parameters")
-        if waits and not any(p.requires_grad for owner in groups if owner != "encoder" for _, p in groups[owner]):
+        if frozen_steps and not any(
+            p.requires_grad for owner in groups if owner != "encoder" for _, p in groups[owner]
+        ):
             raise JobError("it has no head or decoder to train first; add --set optimizer.heads_first=0")
         return [
             ScheduledOptimizer(
-                parameters, settings[owner], run.batch_size, run.steps, waits if owner == "encoder" else 0
+                parameters, settings[owner], run.batch_size, run.steps, frozen_steps if owner == "encoder" else 0
             )
             for owner, parameters in groups.items()
             if parameters

@@ -4,7 +4,7 @@ CVPR 2022. Checked against the authors' code, in its form that needs no pretrain
 The bridges start from random weights and are held close to Canny's edges, since HED's weights
 bring outside labels. Departures: both directions share one pair of crops; the domain classifier
 sees pooled features only, without dropout, and opposes the encoder whatever its accuracy.
-The authors' nearest neighbour is by correlation distance: `--evaluator knn --set knn.metric=correlation`.
+The authors' nearest neighbor is by correlation distance: `--evaluator knn --set knn.metric=correlation`.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from udg_bench.nn.contrastive import Held, Queue, positive_log_probability, unit
 from udg_bench.nn.edges import EdgeNetwork, canny
 from udg_bench.nn.information import reverse_gradient
 
-_FAINT = 1e-3
+_MIN_EDGE_RANGE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class BrAD(MomentumContrast):
         batch.extras["canny"] = canny(batch.views[1], self.config.canny_sigma)
 
     def contrast(self, queries: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
-        """InfoNCE against the queue of each query's own domain, without earlier keys of its own image."""
+        """Compute InfoNCE against the queue of each query's domain, excluding earlier keys of the same image."""
         n, terms = self.run.n_domains, []
         for d, queue in enumerate(cast(list[Queue], self.queues)):
             own = rows[d::n, None] == cast(Tensor, queue.owners)
@@ -73,7 +73,7 @@ class BrAD(MomentumContrast):
         (images, other), config, n = batch.views, self.config, self.run.n_domains
         edges = torch.stack([bridge(other[d::n]) for d, bridge in enumerate(self.bridges)], dim=1).flatten(0, 1)
         low, high = edges.amin(dim=(2, 3), keepdim=True), edges.amax(dim=(2, 3), keepdim=True)
-        stretched = (edges - low) / (high - low).clamp(min=_FAINT) if config.stretch else edges
+        stretched = (edges - low) / (high - low).clamp(min=_MIN_EDGE_RANGE) if config.stretch else edges
         bridged = stretched.expand_as(other)  # (B, 3, S, S)
         image_features, edge_keys = self.features_and_keys(images, bridged, batch)
         edge_features, image_keys = self.features_and_keys(bridged, images, batch)

@@ -2,7 +2,7 @@
 with Batch Styles Standardization", ICLR 2024, on SimCLR.
 
 Reconstructed: we found no code, and could confirm only the idea: all images of a view take the
-low-frequency amplitudes of one of them, and their colour jitter is the same. Our choices: two
+low-frequency amplitudes of one of them, and their color jitter is the same. Our choices: two
 views; the swapped area is uniform in [0.02, 1] for each view and step; crops come before the
 swap, and jitter, grey and blur after it; the rest is our SimCLR v2's.
 """
@@ -20,7 +20,7 @@ from udg_bench.nn.stylemix import swap_low_frequencies
 
 @dataclass(frozen=True)
 class BSSConfig(SimCLRConfig):
-    min_area: Share = 0.02  # of the spectrum, that takes the donor's amplitudes
+    min_area: Share = 0.02  # fraction of the spectrum that takes the donor's amplitudes
     max_area: Share = 1.0
 
     def __post_init__(self) -> None:
@@ -36,8 +36,8 @@ class BSS(SimCLRV2):
         return 2 * [View(min_crop=self.config.min_crop)]
 
     def prepare(self, batch: Batch) -> None:
-        for i, colours in enumerate(super().views()):
+        for i, view in enumerate(super().views()):
             draw = batch.draws.generator()
             donor = batch.gather(batch.views[i])[int(draw.integers(self.run.batch_size))]
             area = draw.uniform(self.config.min_area, self.config.max_area)
-            batch.views[i] = colours.recolour(swap_low_frequencies(batch.views[i], donor, area), batch.draws.shared())
+            batch.views[i] = view.recolour(swap_low_frequencies(batch.views[i], donor, area), batch.draws.shared())

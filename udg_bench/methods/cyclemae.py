@@ -11,7 +11,7 @@ loss keeps the decoders' domains apart. Our choices:
   With one, our small ViT's features used fewer directions and scored lower;
 - the contrast is NT-Xent on the decoders' mean features, within each group of one image per
   domain: two images through one decoder are a pair;
-- weights of 1 and 0.1, and DiMAE's masking, decoders and optimiser.
+- weights of 1 and 0.1, and DiMAE's masking, decoders and optimizer.
 """
 
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class CycleMAE(MAE):
         self.decoders = nn.ModuleList(self.new_decoder() for _ in range(self.run.n_domains))
 
     def decode(self, tokens: Tensor, visible: Tensor, masked: Tensor, shift: int = 0) -> tuple[Tensor, Tensor]:
-        """Domain j's images through decoder j + shift: pixels (B, M, P), and mean features (B / n, n, width)."""
+        """Decode domain j with decoder j + shift, to pixels (B, M, P) and mean features (B / n, n, width)."""
         n, pixels, means = len(self.decoders), [], []
         for j in range(n):
             decoder = cast(Decoder, self.decoders[(j + shift) % n])

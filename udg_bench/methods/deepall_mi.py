@@ -5,7 +5,7 @@ the domain, and much about the image within each domain.
 
 Reconstructed: we found no code and could read only the abstract. Our choices are a domain
 classifier behind gradient reversal, Deep InfoMax's Jensen-Shannon bound with a small
-convolutional critic, weights of 0.1 for both, and the optimiser.
+convolutional critic, weights of 0.1 for both, and the optimizer.
 """
 
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class DeepAllMI(LoopMethod):
         return [View(min_crop=self.config.min_crop)]
 
     def penalty(self, images: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        """What the constraints add to the pretext loss."""
+        """Compute the two mutual-information terms that are added to the pretext loss."""
         domain_loss = self.constraints.domain_loss(features, batch.domains)
         summary = self.constraints.image_summary(images)
         other = batch.own(batch.gather(summary).roll(self.run.n_domains, dims=0))  # another image of the same domain

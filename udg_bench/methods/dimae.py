@@ -43,7 +43,7 @@ class DiMAE(MAE):
         super().prepare(batch)
 
     def image_losses(self, batch: Batch) -> Tensor:
-        """(B,): each image's reconstruction error."""
+        """Return each image's reconstruction error (B,)."""
         x, _ = batch.views
         visible, masked = self.mask(batch)
         # Step 2 (Eq. 3): the content of the visible patches of v.

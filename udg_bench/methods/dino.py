@@ -23,8 +23,8 @@ from udg_bench.nn.momentum import MomentumCopy, rising
 
 @dataclass(frozen=True)
 class DINOConfig(DistillationConfig):
-    prototypes: PrototypeCount = 65536  # the outputs of the weight-normalised last layer
-    prototypes_from: Share = 0.01  # of the run; until then that layer is frozen
+    prototypes: PrototypeCount = 65536  # the outputs of the weight-normalized last layer
+    prototypes_from: Share = 0.01  # fraction of the steps; until then that layer is frozen
     temperature: Positive = 0.1  # the student's
     teacher_temperature: Positive = 0.04
     centre_momentum: Share = 0.9
@@ -63,7 +63,7 @@ class DINO(Distillation):
         student = self.prototypes(z, self.clock.reached(config.prototypes_from))  # (V, B, K)
         teacher = self.teacher(torch.cat(batch.views[:2])).unflatten(0, (2, -1))  # (2, B, K): large crops only
         self.teacher_sums.add(teacher.sum(dim=(0, 1))[None])
-        # Centring keeps one output from dominating, and sharpening keeps them from all being equal.
+        # Centering keeps one output from dominating, and sharpening keeps them from all being equal.
         targets = ((teacher - self.centre) / config.teacher_temperature).softmax(dim=2)
         return cross_view_entropy(targets, student / config.temperature)
 
@@ -73,4 +73,4 @@ class DINO(Distillation):
         momentum = rising(self.config.momentum, progress)
         self.teacher.follow(self.encoder, self.projector, self.prototypes, momentum=momentum)
         self.clock.tick()
-        self.hand_over(progress)
+        self.adopt_teacher(progress)

@@ -2,7 +2,7 @@
 Generalization", ECCV 2024. Checked against the authors' code.
 
 The semantic encoder is the one that is scored. Departures: the decoder has no final sigmoid,
-which could not reach standardised pixels; the swap's error covers masked patches only; the
+which could not reach standardized pixels; the swap's error covers masked patches only; the
 domain classifier reads the backbone's pooled features, and trains at every step rather than in
 epochs of its own; views are MAE's crops; and the learning rate follows a cosine, where the
 authors' is constant (`--set optimizer.schedule=constant`).
@@ -58,7 +58,7 @@ class DisMAE(MAE):
         batch.extras["varied"], _ = random_mask(batch.rand(self.encoder.grid**2), self.n_varied)
 
     def encode(self, batch: Batch) -> Tensor:
-        """The semantic tokens, after the first token of a second encoder that shares the embedding and final norm."""
+        """Return the variation token, then the semantic tokens. Both encoders share the embedding and final norm."""
         tokens = self.variation_encoder(self.encoder.embed_visible(batch.views[0], batch.extras["varied"]))
         return torch.cat([self.encoder.final_norm(tokens[:, :1]), super().encode(batch)], dim=1)
 
@@ -71,7 +71,7 @@ class DisMAE(MAE):
         domain_logits = self.domain_classifier(self.encoder.backbone.pool(semantics.detach())).float()
 
         def anchors(rows: Tensor) -> Tensor:
-            """For each image, the row of its domain's anchor: that domain's first image in the global batch."""
+            """Replace each row by that of its domain's anchor, the domain's first image in the global batch."""
             return batch.gather(rows[:n])[:n].repeat(len(rows) // n, *[1] * (rows.ndim - 1))
 
         # Decode each anchor with the variation of every image of its domain. Its own must fit best.

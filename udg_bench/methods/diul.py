@@ -28,7 +28,7 @@ class DIULConfig(AdversarialConfig):
 
 
 def weighted_info_nce(queries: Tensor, keys: Tensor, banks: Tensor, log_weights: Tensor, temperature: float) -> Tensor:
-    """The mean of -log sum_d w_d p_d, where p_d is InfoNCE's probability against domain d's bank.
+    """Compute the mean of -log sum_d w_d p_d, where p_d is InfoNCE's probability against domain d's bank.
 
     `banks` is (n_domains, K, D), and `log_weights` (B, n_domains).
     """

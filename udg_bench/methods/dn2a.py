@@ -2,12 +2,12 @@
 Unsupervised Domain Generalization", CVPR 2023.
 
 Reconstructed: we found no code and could read only the abstract. It says that strong augmentation
-weakens the links within a domain, and that trustworthy nearest neighbours, from other domains and
+weakens the links within a domain, and that trustworthy nearest neighbors, from other domains and
 from an image's own, link the images of a class. The rest is as we recall it, or our choice:
 
-- SimCLR's loss, on views with five RandAugment operations; the head and optimiser are DomCLP's;
-- after a tenth of the run, a trusted neighbour of the first view must also pick the second, as in NNCLR;
-- neighbours come from a queue of each domain's first views, and pass the tests in `cross_domain`
+- SimCLR's loss, on views with five RandAugment operations; the head and optimizer are DomCLP's;
+- after a tenth of the run, a trusted neighbor of the first view must also pick the second, as in NNCLR;
+- neighbors come from a queue of each domain's first views, and pass the tests in `cross_domain`
   and `in_domain` with k = 3. One that fails adds nothing to the loss.
 """
 
@@ -36,7 +36,7 @@ class DN2AConfig:
     temperature: Positive = 0.07
     support: Count = 8192  # earlier projections of each domain; at most as many as it has images
     k: Count = 3
-    neighbours_from: Share = 0.1  # of the run
+    neighbours_from: Share = 0.1  # fraction of the steps
     neighbour_weight: Weight = 1.0
     min_crop: Proper = 0.2
     colour: Weight = 1.0
@@ -48,7 +48,7 @@ def similarities(queries: Tensor, keys: Tensor, allowed: Tensor) -> Tensor:
 
 
 def in_top(k: int, similarity: Tensor, candidates: Tensor) -> Tensor:
-    """(B,): whether each row's candidate is allowed, and among the k most similar of its row."""
+    """Return whether each row's candidate is unmasked and among the row's k most similar (B,)."""
     own = similarity.gather(1, candidates[:, None])
     return own[:, 0].isfinite() & ((similarity > own).sum(dim=1) < k)
 
@@ -69,27 +69,27 @@ class DN2A(LoopMethod):
         return [replace(view, blur=0, rand_augment=self.config.rand_augment) for view in views]
 
     def support(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Every queue's keys (N, output), the domain of each, and its image, which is -1 for an empty place."""
+        """Return the support set: keys (N, output), their domains, and their image indices (-1 if empty)."""
         queues = cast(list[Queue], self.queues)
         owners = [cast(Tensor, queue.owners) for queue in queues]
         domains = torch.cat([torch.full_like(rows, d) for d, rows in enumerate(owners)])
         return torch.cat([queue.keys for queue in queues]), domains, torch.cat(owners)
 
     def cross_domain(self, z: Tensor, domains: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's nearest key of another domain, and whether either of two locks holds for it."""
+        """Find each image's nearest key in another domain, and whether it passes either consistency test."""
         (keys, key_domains, owners), k = self.support(), self.config.k
         across = similarities(z, keys, (domains[:, None] != key_domains) & (owners >= 0))  # (B, N)
         found = across.argmax(dim=1)
-        # The image's nearest neighbour within its own domain's batch has that key among its k nearest too.
+        # The image's nearest neighbor within its own domain's batch has that key among its k nearest too.
         mate = similarities(z, z, (domains[:, None] == domains) & (rows[:, None] != rows))
         first = in_top(k, across[mate.argmax(dim=1)], found) & mate.amax(dim=1).isfinite()
-        # Or that key's nearest neighbour within its own domain is among the image's k nearest.
+        # Or that key's nearest neighbor within its own domain is among the image's k nearest.
         beside = (key_domains[found, None] == key_domains) & (owners[found, None] != owners) & (owners >= 0)
         second = in_top(k, across, similarities(keys[found], keys, beside).argmax(dim=1)) & beside.any(dim=1)
         return keys[found], first | second
 
     def in_domain(self, z: Tensor, domains: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The nearest key of another image of the same domain, and whether the way back leads to the image."""
+        """Find the nearest key of another image in the same domain, and whether the match is cycle-consistent."""
         keys, key_domains, owners = self.support()
         allowed = (domains[:, None] == key_domains) & (rows[:, None] != owners) & (owners >= 0)
         found = keys[similarities(z, keys, allowed).argmax(dim=1)]
@@ -106,8 +106,8 @@ class DN2A(LoopMethod):
         weight = config.neighbour_weight * self.clock.reached(config.neighbours_from)
         own = torch.arange(len(z2), device=z2.device)
         for name, search in (("cross_domain", self.cross_domain), ("in_domain", self.in_domain)):
-            neighbours, trusted = search(z1.detach(), domains, rows)
-            losses = F.cross_entropy(cosines(neighbours, z2) / config.temperature, own, reduction="none")
+            neighbors, trusted = search(z1.detach(), domains, rows)
+            losses = F.cross_entropy(cosines(neighbors, z2) / config.temperature, own, reduction="none")
             terms[name] = weight * (trusted * losses).mean()
         return terms
 

@@ -3,7 +3,7 @@ Unsupervised Domain Generalization", AAAI 2025. Checked against the authors' cod
 
 As in that code, an image's similarity to itself stays in the contrastive term's denominator.
 Departures: batches are balanced across domains, clustering sees whole images rather than
-centre crops, RandAugment follows the grey conversion, and the learning rate's cosine starts at
+center crops, RandAugment follows the grey conversion, and the learning rate's cosine starts at
 once rather than after 100 of 1000 epochs. The learning rate grows with the batch, so on a ResNet
 at `paper` it is three times the authors' 3e-4, which `--set optimizer.lr_batch=0` gives. The
 backbone is scored; `--set method.scored=projection` scores the projection, as the authors do.

@@ -1,5 +1,5 @@
 """LeJEPA: Balestriero and LeCun, "LeJEPA: Provable and Scalable Self-Supervised Learning Without the
-Heuristics", 2025. Checked against the authors' repository, whose views, optimiser, projector and quadrature
+Heuristics", 2025. Checked against the authors' repository, whose views, optimizer, projector and quadrature
 these are, and against lightly, whose weight of SIGReg this is.
 
 Departures: no stochastic depth; the pooling is the shared backbone's; the learning rate falls to zero rather
@@ -36,7 +36,7 @@ class LeJEPAConfig(MultiCropConfig):
 
 
 def sigreg(z: Tensor, directions: Tensor) -> Tensor:
-    """The Epps-Pulley statistic of `z` (B, V, D) against N(0, 1), averaged over views and unit `directions` (D, M)."""
+    """Compute the Epps-Pulley statistic of `z` (B, V, D) against N(0, 1), averaged over views and `directions`."""
     t = torch.linspace(0, _HIGHEST_FREQUENCY, _KNOTS, device=z.device)
     gaussian = torch.exp(-t.square() / 2)  # the characteristic function of N(0, 1), and also the window
     angles = (z @ directions)[..., None] * t  # (B, V, M, knots)
@@ -65,7 +65,7 @@ class LeJEPA(MultiCrop):
         by_view = self.projector(self.features(batch.views)).float().unflatten(0, (len(batch.views), -1))
         z = batch.gather(by_view.transpose(0, 1))  # (B, V, output)
         with torch.autocast(z.device.type, enabled=False):
-            # Every view predicts the centre of the two large ones, and SIGReg keeps the embeddings from collapsing.
+            # Every view predicts the center of the two large ones, and SIGReg keeps the embeddings from collapsing.
             prediction = (z - z[:, :2].mean(dim=1, keepdim=True)).square().mean()
-            regulariser = sigreg(z, batch.extras["directions"])
-        return (1 - self.config.sigreg_weight) * prediction + self.config.sigreg_weight * regulariser
+            regularizer = sigreg(z, batch.extras["directions"])
+        return (1 - self.config.sigreg_weight) * prediction + self.config.sigreg_weight * regularizer

@@ -1,9 +1,9 @@
 """MAE: He et al., "Masked Autoencoders Are Scalable Vision Learners", CVPR 2022.
 
-Departure: the encoder's positions are learned from a sine-cosine initialisation rather than fixed,
+Departure: the encoder's positions are learned from a sine-cosine initialization rather than fixed,
 because every method here shares one backbone.
 
-Where the initial weights hold a decoder, training goes on from it, with the kind of target that it was trained on.
+If the initial weights include a decoder, training continues from it, with the same reconstruction target.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class AutoencoderConfig:
     decoder_heads: Count = 16
     min_crop: Proper = 0.2
     normalize_patches: bool = True
-    # "new", or "stored" for the decoder of the initial weights. A run settles it, and adds that decoder's digest.
+    # "new", or "stored" for the decoder of the initial weights. A run appends that decoder's digest.
     decoder_init: str = "new"
 
 
@@ -49,7 +49,7 @@ class MAE(LoopMethod):
         self.decoder = self.new_decoder()
 
     def new_decoder(self) -> Decoder:
-        """One more decoder to train: a copy of the stored one, or a random one."""
+        """Create a decoder: a copy of the one stored with the initial weights, or a random one."""
         config = self.config
         if config.decoder_init == "new":
             return Decoder(self.encoder, config.decoder_width, config.decoder_depth, config.decoder_heads)
@@ -69,16 +69,16 @@ class MAE(LoopMethod):
         batch.extras["visible"], batch.extras["masked"] = random_mask(batch.rand(self.encoder.grid**2), self.n_visible)
 
     def mask(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Indices of the visible patches (B, V) and of the masked ones (B, M)."""
+        """Return the indices of the visible patches (B, V) and of the masked ones (B, M)."""
         return batch.extras["visible"], batch.extras["masked"]
 
     def encode(self, batch: Batch) -> Tensor:
-        """What a decoder takes (B, prefix + V, D), from the last view. It is left in the batch for a subclass."""
+        """Encode the last view's visible patches to (B, prefix + V, D), also stored as `batch.extras["tokens"]`."""
         batch.extras["tokens"] = self.encoder.encode_visible(batch.views[-1], batch.extras["visible"])
         return batch.extras["tokens"]
 
     def target(self, images: Tensor, masked: Tensor) -> Tensor:
-        """The masked patches (B, M, 3 * patch * patch), in the units of the encoder's input."""
+        """Return the masked patches (B, M, 3 * patch * patch), in the units of the encoder's input."""
         patches = self.encoder.patches(images, masked)
         if self.config.normalize_patches:
             # As (x - mean) / sqrt(var + 1e-6) with the unbiased variance, in one pass.

@@ -1,4 +1,4 @@
-"""What MoCo v2, AdCo, DIUL and BrAD share: a query encoder, a momentum key encoder, and two views."""
+"""Base class of MoCo v2, AdCo, DIUL and BrAD: a query encoder, a momentum key encoder, and two views."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -61,16 +61,16 @@ class MomentumContrast(LoopMethod):
         return moco_views(self.config.min_crop, self.config.colour)
 
     def queries_and_keys(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Both (B, output_width)."""
+        """Return the queries and the keys, each (B, output_width)."""
         first, second = batch.views
         features, keys = self.features_and_keys(first, second, batch)
         return self.projector(features), keys
 
     def features_and_keys(self, first: Tensor, second: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The encoder's features of `first`, and the keys of `second`.
+        """Return the encoder's features of `first` and the keys of `second`.
 
-        BatchNorm statistics would betray which key belongs to a query. So each runs in groups,
-        and a key's group holds other images than its query's.
+        Shared BatchNorm statistics would leak which key belongs to a query, so both encoders run in groups
+        and the keys are shuffled across them (shuffling BN).
         """
         # Every process must run as many groups, so the smallest share of the batch decides.
         fewest = min(len(first), self.run.batch_per_domain // self.run.group.size * self.run.n_domains)
@@ -82,7 +82,7 @@ class MomentumContrast(LoopMethod):
         return features, _in_groups(self.key_encoder, second[order], groups)[order.argsort()]
 
     def encoded(self, sources: Sources, domain: int, count: int) -> Tensor:
-        """(count, output_width): unit keys of one domain's augmented images, to fill a bank with."""
+        """Return normalized keys (count, output_width) of one domain's augmented images, to initialize a bank."""
         keys, batch_size = [], min(_FILL_BATCH, max(count, 2))
         for chunk in range(-(-count // batch_size)):
             rows = shuffled_rows(sources.sizes[domain], batch_size, chunk, self.run.seed, domain)

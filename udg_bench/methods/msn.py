@@ -50,12 +50,12 @@ class MSN(Distillation):
         self.teacher = MomentumCopy(self.encoder, self.projector)
 
     def views(self) -> Sequence[View]:
-        """The target's view, then the anchors: one large and the focal ones."""
+        """Return the target view, then the anchors: one large and the focal ones."""
         large = moco_views(self.config.min_crop, self.config.colour)
         return large + self.small_views(large[0])
 
     def masked_features(self, views: Sequence[Tensor], batch: Batch) -> Tensor:
-        """(len(views) * B, width), from a random part of each image's patches. The views are of one size."""
+        """Encode randomly masked views of one size to (len(views) * B, width)."""
         vit, patches = self.encoder.backbone, (views[0].shape[-1] // self.encoder.patch_size) ** 2
         noise = torch.cat([batch.rand(patches) for _ in views])
         visible, _ = random_mask(noise, max(1, int(patches * (1 - self.config.mask_ratio) + 1e-9)))
@@ -81,4 +81,4 @@ class MSN(Distillation):
     def after_step(self, progress: float) -> None:
         momentum = self.config.momentum + (1 - self.config.momentum) * progress
         self.teacher.follow(self.encoder, self.projector, momentum=momentum)
-        self.hand_over(progress)
+        self.adopt_teacher(progress)

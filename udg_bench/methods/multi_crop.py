@@ -1,4 +1,4 @@
-"""What SwAV, DINO and MSN share: two large crops of each image and several small ones."""
+"""Base classes of SwAV, DINO, MSN and LeJEPA: two large crops of each image and several small ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,9 +28,8 @@ class MultiCropConfig:
     output_width: Width = 256
     min_crop: Proper = 0.4  # of the two large crops
     small_crops: Crops = 8
-    small_size: Annotated[float, Field(ge=0.25, le=1)] = (
-        96 / 224
-    )  # of a large crop's side; a ViT rounds it to whole patches
+    # Relative to a large crop's side. A ViT rounds it to whole patches.
+    small_size: Annotated[float, Field(ge=0.25, le=1)] = 96 / 224
     small_min_crop: Proper = 0.05
     small_max_crop: Share = 0.4
     colour: Weight = 1.0
@@ -57,12 +56,12 @@ class MultiCrop(LoopMethod):
         return config.small_crops * [small]
 
     def features(self, views: Sequence[Tensor]) -> Tensor:
-        """(V * B, width), view after view: one pass for the two large crops, and one for the small ones."""
+        """Encode all views to (V * B, width), in one pass for the large crops and one for the small ones."""
         return torch.cat([self.encoder(torch.cat(list(crops))) for crops in (views[:2], views[2:]) if crops])
 
 
 class Distillation(MultiCrop):
-    """A student learns from a teacher that is its own moving average. DINO and MSN publish the teacher."""
+    """Self-distillation from an exponential moving average of the student. DINO and MSN evaluate the teacher."""
 
     config: DistillationConfig
     teacher: MomentumCopy
@@ -70,7 +69,7 @@ class Distillation(MultiCrop):
     def encoder_to_score(self) -> Encoder:
         return cast(Encoder, self.teacher.network[0]) if self.config.scored == "teacher" else self.encoder
 
-    def hand_over(self, progress: float) -> None:
-        """After the last step, the encoder takes the teacher's weights, since the encoder is what gets scored."""
+    def adopt_teacher(self, progress: float) -> None:
+        """After the last step, copy the teacher's weights into the encoder, which is the network that is scored."""
         if self.config.scored == "teacher" and progress >= (self.run.steps - 1) / self.run.steps:
             self.encoder.load_state_dict(self.teacher.network[0].state_dict())

@@ -1,4 +1,4 @@
-"""The control: the initial weights, which are exactly where every other method begins."""
+"""The control: the initial weights that every other method starts from, unchanged."""
 
 from udg_bench.data.sampler import Sources
 from udg_bench.methods.base import Method
@@ -11,4 +11,4 @@ class NoPretrain(Method):
 
 
 class ERM(NoPretrain):
-    """Its recipe fine-tunes it at every label fraction."""
+    """The supervised baseline: no pretraining, and fine-tuning at every label fraction."""

@@ -1,7 +1,7 @@
 """SwAV: Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster Assignments",
 NeurIPS 2020. Checked against the authors' code; the defaults are those of its recipe for a batch of 256.
 
-Departures: the prototypes are normalised inside the loss rather than after each update; the
+Departures: the prototypes are normalized inside the loss rather than after each update; the
 queue is no longer than the sources, is shared by all processes, and fills before it is first
 used; and the waits for the prototypes and the queue are shares of the run rather than epochs.
 """
@@ -34,9 +34,9 @@ class SwAVConfig(MultiCropConfig):
     temperature: Positive = 0.1
     epsilon: Positive = 0.05  # the smoothness of the codes
     sinkhorn_iterations: Iterations = 3
-    prototypes_from: Share = 0.005  # of the run; until then they are frozen
+    prototypes_from: Share = 0.005  # fraction of the steps; until then they are frozen
     queue: Count = 3840  # earlier images that are assigned along with the batch
-    queue_from: Share = 0.075  # of the run; 1 does without the queue
+    queue_from: Share = 0.075  # fraction of the steps; 1 does without the queue
 
 
 class SwAV(MultiCrop):
@@ -57,7 +57,7 @@ class SwAV(MultiCrop):
 
     @torch.no_grad()
     def codes(self, z: Tensor, queue: Queue, batch: Batch) -> Tensor:
-        """(B, K): soft assignments that share the global batch and the queue equally among the prototypes."""
+        """Compute soft assignments (B, K) that spread the global batch and the queue equally over the prototypes."""
         config, z = self.config, batch.gather(z)
         queued = (cast(Tensor, queue.owners) >= 0) & self.clock.reached(config.queue_from)
         logits = self.prototypes(torch.cat([z, queue.keys])) / config.epsilon

@@ -31,16 +31,16 @@ class VICRegConfig:
 
 
 def variance_term(z: Tensor) -> Tensor:
-    """How far the deviation of each dimension of `z` (B, D) falls short of 1, on average."""
-    deviations = (z.var(dim=0) + 1e-4).sqrt()
-    return F.relu(1 - deviations).mean()
+    """Compute the mean hinge loss on the standard deviation of each dimension of `z` (B, D)."""
+    std = (z.var(dim=0) + 1e-4).sqrt()
+    return F.relu(1 - std).mean()
 
 
 def covariance_term(z: Tensor) -> Tensor:
-    """The squared covariances between different dimensions of `z` (B, D), summed and divided by D."""
+    """Compute the sum of the squared off-diagonal covariances of `z` (B, D), divided by D."""
     count, width = z.shape
-    centred = z - z.mean(dim=0)
-    covariances = centred.T @ centred / (count - 1)  # (D, D)
+    centered = z - z.mean(dim=0)
+    covariances = centered.T @ centered / (count - 1)  # (D, D)
     return covariances.fill_diagonal_(0).square().sum() / width
 
 

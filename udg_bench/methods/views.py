@@ -1,4 +1,4 @@
-"""The pairs of views that several methods share."""
+"""Augmentation pairs shared by several methods."""
 
 from dataclasses import replace
 
@@ -11,12 +11,12 @@ def _scaled(strengths: tuple[float, float, float, float], colour: float) -> tupl
 
 
 def moco_views(min_crop: float, colour: float) -> list[View]:
-    """MoCo v2's. `colour` scales the jitter; at 2 these are SimCLR's."""
+    """Return MoCo v2's two augmentations. `colour` scales the jitter; 2 gives SimCLR's."""
     strength = _scaled((0.4, 0.4, 0.4, 0.1), colour)
     return 2 * [View(min_crop=min_crop, jitter=0.8, jitter_strength=strength, grey=0.2, blur=0.5)]
 
 
 def byol_views(min_crop: float, colour: float) -> list[View]:
-    """BYOL's unequal pair, which MoCo v3 adopted."""
+    """Return BYOL's asymmetric augmentations, which MoCo v3 also uses."""
     shared = View(min_crop=min_crop, jitter=0.8, jitter_strength=_scaled((0.4, 0.4, 0.2, 0.1), colour), grey=0.2)
     return [replace(shared, blur=1.0), replace(shared, blur=0.1, solarize=0.2)]

@@ -1,1 +1,1 @@
-"""Planners: from a protocol to the cells of its table. They train nothing."""
+"""Protocols: the cells of a table, ablation grids and hyperparameter searches. Nothing here trains."""

@@ -1,4 +1,4 @@
-"""A cell of a protocol: its domains, its amount of labels and its evaluator."""
+"""A cell of a results table: its domains, label budget and evaluator."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from udg_bench.errors import unknown
 
 @dataclass(frozen=True)
 class Amount:
-    """How many labels a classifier gets. With neither field, they are those that a file lists."""
+    """A label budget: a fraction, a number of shots, or with neither, the images that a file lists."""
 
     fraction: float | None = None
-    shots: int | None = None  # for each class and labelled domain
+    shots: int | None = None  # per class and labeled domain
 
     def __str__(self) -> str:
         if self.shots:
@@ -22,19 +22,19 @@ class Amount:
 
 @dataclass(frozen=True)
 class Cell:
-    sources: tuple[str, ...]  # what pretraining sees
-    labelled: tuple[str, ...]  # whose labels the classifier may use
+    sources: tuple[str, ...]  # domains for pretraining
+    labelled: tuple[str, ...]  # domains that supply labels
     target: str
-    test_splits: tuple[str, ...]  # of the target; none for the development slice
+    test_splits: tuple[str, ...]  # the target's splits; empty for the development slice
     amount: Amount
     evaluator: str
-    is_held_out: bool = True  # whether pretraining is kept from the scored images
+    is_held_out: bool = True  # whether the test set is excluded from pretraining
 
 
 def chosen(what: str, texts: Iterable[str], known: Sequence[str]) -> tuple[str, ...]:
-    """In the data set's order, so that the order of a list changes nothing.
+    """Parse comma-separated names, and return them in the order of `known`.
 
-    A text may list several names with commas. Where a name holds a comma itself, the longest that fits is meant.
+    A known name may itself contain commas, in which case the longest match is taken.
     """
     wanted = set()
     for text in texts:

@@ -1,4 +1,4 @@
-"""Fine-tuning the whole encoder on a fixed schedule. The last step is scored, unless source validation chooses one."""
+"""Fine-tuning: the encoder and a linear head, scored at the last step or by source validation."""
 
 import copy
 import math
@@ -32,21 +32,22 @@ from udg_bench.nn.last_block import class_token_only
 @dataclass(frozen=True)
 class FinetuneConfig:
     epochs: Count
-    min_steps: Count  # or 80 labels would get almost no training
+    min_steps: Count  # with few labels, the epochs alone would be almost no steps
     batch: Annotated[int, Field(ge=2, le=65536)]
-    lr_scratch: Positive  # when the run began with random weights
-    lr_imported: Positive
+    lr_scratch: Positive  # for random initial weights
+    lr_imported: Positive  # for pretrained initial weights
     weight_decay: Weight = 0.05
     warmup: Share = 0.1
     min_crop: Proper = 0.7
     optimizer: Literal["adamw", "sgd"] = "adamw"
     momentum: Beta = 0.9  # of SGD
     schedule: Schedule = "cosine"
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0  # each layer's rate, as a share of the next layer's
-    jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # of every image's brightness, contrast, saturation and hue
-    grey: Share = 0.0  # the share of the images that lose their colour
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0  # ratio of a layer's learning rate to the next's
+    jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # brightness, contrast, saturation and hue
+    grey: Share = 0.0  # probability of conversion to grayscale
     select: Literal["last", "source-val"] = "last"  # which step is scored
-    checks: Count = 10  # evenly spaced steps among which source validation chooses
+    checks: Count = 10  # number of evenly spaced validation checks
+    flip: Share = 0.5  # probability of a horizontal flip; use 0 for classes such as left and right
 
 
 class Classifier(nn.Module):
@@ -65,7 +66,7 @@ class Classifier(nn.Module):
         return np.asarray(self.head(features).argmax(dim=1).cpu())
 
     def layers(self) -> list[Parameters]:
-        """The parameters of each layer as timm groups them, from the last layer, with the head, to the first."""
+        """Group the parameters by layer as timm does, last layer (with the head) first."""
         backbone = self.encoder.backbone
         if not hasattr(backbone, "group_matcher"):
             raise UserError(f"finetune.layer_decay needs a timm model, which {self.encoder.spec.name} is not.")
@@ -77,8 +78,8 @@ class Classifier(nn.Module):
         return [layers[depth] for depth in range(last, -1, -1)]
 
 
-class Selection(nn.Module):
-    """A classifier in training beside its best state so far, so that a checkpoint holds both."""
+class BestCheckpoint(nn.Module):
+    """The classifier in training and its best state so far, in one module so that a checkpoint saves both."""
 
     correct: Tensor
     step: Tensor
@@ -93,7 +94,7 @@ class Selection(nn.Module):
         self.register_buffer("step", torch.tensor(0))
 
     def after_step(self, step: int) -> None:
-        """Of equally good steps, the first is kept."""
+        """Validate if a check is due, and keep the weights if they are strictly better."""
         if step + 1 not in self._checked:
             return
         correct = int((self.trained.predict(self._validation.images) == self._validation.labels).sum())
@@ -120,10 +121,11 @@ class Finetune(Evaluator):
     def view(self) -> View:
         config = self.config
         strength = (config.jitter, config.jitter, config.jitter, config.jitter)
-        return View(config.min_crop, jitter=1.0 if config.jitter else 0.0, jitter_strength=strength, grey=config.grey)
+        jitter = 1.0 if config.jitter else 0.0
+        return View(config.min_crop, flip=config.flip, jitter=jitter, jitter_strength=strength, grey=config.grey)
 
     def loss_at(self, images: ImageRows, labels: Classes, device: Device, step: int) -> Terms:
-        """Batches come from an endless shuffle: all are full, and every label is used equally often."""
+        """Compute one step's loss. Batches continue across epochs, so all are full and labels are used equally."""
         model = self.model
         rows = shuffled_rows(len(labels), self.config.batch, step, self.seed)
         pixels = device.pixels(torch.from_numpy(images[rows]))
@@ -167,7 +169,7 @@ class Finetune(Evaluator):
         )
         selection = None
         if run.validation:
-            selection = Selection(self.model, run.validation, steps, config.checks)
+            selection = BestCheckpoint(self.model, run.validation, steps, config.checks)
             task = replace(task, model=selection, after_step=selection.after_step)
         self.losses = train(task, run.advance, run.checkpoint, run.logger)
         if selection:

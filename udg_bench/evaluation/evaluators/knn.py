@@ -1,6 +1,6 @@
-"""k nearest neighbours among the labelled images; by default the single nearest by cosine.
+"""k-nearest neighbors among the labeled images; by default 1-NN with cosine similarity.
 
-Neighbours vote with the weight exp(similarity / temperature), as in Wu et al., CVPR 2018.
+Neighbors vote with the weight exp(similarity / temperature), as in Wu et al., CVPR 2018.
 """
 
 from collections.abc import Iterator
@@ -20,15 +20,15 @@ _PAIRS_AT_ONCE = 1 << 23
 
 
 def nearest(queries: Features, known: Features, k: int, metric: Metric) -> Iterator[tuple[Matrix, Classes]]:
-    """For chunks of the queries, the similarities and the rows (B, k) of their neighbours, nearest first.
+    """Yield the similarities and indices (B, k) of the nearest neighbors, for each chunk of queries.
 
-    Of equally near images the earlier one comes first.
+    Neighbors are sorted from nearest to farthest. Ties go to the lower index.
     """
     from sklearn.preprocessing import normalize  # slow to import
 
     def unit(features: Features) -> Matrix:
-        centre = features.mean(axis=1, keepdims=True, dtype=np.float64) if metric == "correlation" else 0.0
-        return np.asarray(normalize(features.astype(np.float64) - centre))
+        center = features.mean(axis=1, keepdims=True, dtype=np.float64) if metric == "correlation" else 0.0
+        return np.asarray(normalize(features.astype(np.float64) - center))
 
     gallery, chunk = unit(known).T, max(1, _PAIRS_AT_ONCE // len(known))
     for start in range(0, len(queries), chunk):
@@ -40,21 +40,21 @@ def nearest(queries: Features, known: Features, k: int, metric: Metric) -> Itera
 class KNN(Evaluator):
     @dataclass(frozen=True)
     class Config:
-        k: Count = 1  # with fewer labels than this, all of them vote
+        k: Count = 1  # capped at the number of labeled images
         temperature: Positive = 0.07
         metric: Metric = "cosine"
 
     def fit(self, inputs: Features, labels: Classes) -> None:
-        self._known, self._labels = inputs, labels
+        self._gallery, self._labels = inputs, labels
 
     def predict(self, inputs: Features) -> Classes:
-        chosen = []
-        for similarity, rows in nearest(inputs, self._known, self.config.k, self.config.metric):
+        predictions = []
+        for similarity, rows in nearest(inputs, self._gallery, self.config.k, self.config.metric):
             weights = np.exp((similarity - similarity[:, :1]) / self.config.temperature)
             votes = np.zeros((len(rows), self.n_classes))
             np.add.at(votes, (np.arange(len(rows))[:, None], self._labels[rows]), weights)
-            chosen.append(votes.argmax(axis=1))
-        return np.concatenate(chosen)
+            predictions.append(votes.argmax(axis=1))
+        return np.concatenate(predictions)
 
 
 EVALUATOR = KNN

@@ -1,6 +1,6 @@
-"""Retrieval: each target image queries the labelled source images; precision at 1, 5 and 15.
+"""Retrieval: each target image queries the labeled source images; precision at 1, 5 and 15.
 
-Precision at k is the share of the k nearest that are of the query's class, averaged over the queries.
+Precision at k is the fraction of the k nearest neighbors in the query's class, averaged over the queries.
 The accuracy is precision at 1.
 """
 
@@ -24,7 +24,7 @@ class Retrieval(Evaluator):
         self._gallery, self._labels = inputs, labels
 
     def _retrieved(self, queries: Features, k: int) -> Classes:
-        """(N, k): the classes of what each query finds."""
+        """Return the classes (N, k) of each query's nearest neighbors."""
         return np.concatenate(
             [self._labels[rows] for _, rows in nearest(queries, self._gallery, k, self.config.metric)]
         )
@@ -33,7 +33,7 @@ class Retrieval(Evaluator):
         return self._retrieved(inputs, 1)[:, 0]
 
     def metrics(self, inputs: Features, labels: Classes) -> dict[str, float]:
-        """A gallery of fewer than k images has no precision at k."""
+        """Return the precision at each k that does not exceed the size of the gallery."""
         right = self._retrieved(inputs, max(RANKS)) == labels[:, None]
         return {f"precision_at_{k}": 100 * float(right[:, :k].mean()) for k in RANKS if k <= len(self._labels)}
 

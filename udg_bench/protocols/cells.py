@@ -40,8 +40,9 @@ def chosen(what: str, texts: Iterable[str], known: Sequence[str]) -> tuple[str, 
     for text in texts:
         pieces = text.split(",")
         while pieces:
-            runs = (canonical(",".join(pieces[:count])) for count in range(len(pieces), 0, -1))
-            name = next((run for run in runs if run in known), canonical(pieces[0]))
+            prefixes = [",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1)]
+            spellings = [spelling for prefix in prefixes for spelling in (prefix, canonical(prefix))]
+            name = next((spelling for spelling in spellings if spelling in known), canonical(pieces[0]))
             if name and name not in known:
                 raise unknown(what, name, known)
             wanted.add(name)

@@ -7,6 +7,7 @@ from textwrap import fill
 
 from udg_bench.config.schema import RECIPE_VERSION, build, read_recipe
 from udg_bench.errors import UserError
+from udg_bench.store.results import Results
 
 FILE = "reference.toml"
 ID_LENGTH = 12  # as in a record's file name
@@ -29,6 +30,7 @@ def reference_ids(folders: Iterable[Path]) -> set[str]:
     """Each folder is a results folder, or lies in the `runs` of one."""
     ids: set[str] = set()
     for folder in folders:
+        ids.update(record.id[:ID_LENGTH] for record in Results(folder).read({}) if record.reference)
         roots = (part.parent for part in (folder.absolute(), *folder.absolute().parents) if part.name == "runs")
         for path in filter(Path.is_file, (root / FILE for root in (folder, *roots))):
             table = read_recipe(path)

@@ -1,4 +1,7 @@
-"""The record of one score. A field that has a default may be absent from a file, and unknown fields are kept."""
+"""The schema of a record: one score, with everything needed to compare and reproduce it.
+
+A field with a default may be absent from a file, and unknown fields are preserved. docs/records.md describes them.
+"""
 
 import base64
 import itertools
@@ -17,18 +20,19 @@ RECORD_VERSION = 1
 Percent = Annotated[float, Field(ge=0, le=100)]
 Natural = Annotated[int, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
-_CELL = {
+# The fields that identify a cell. Optional ones are hashed only if set, so older records keep their cell ids.
+_CELL_FIELDS = {
     *("method", "variant", "protocol", "kind", "data_sha256", "preset", "settings", "encoder", "init_sha256"),
     *("sources", "target", "label_fraction", "evaluator"),
 }
-_CELL_WHERE_SET = {"name", "shots", "label_list", "pretrain_data"}
+_OPTIONAL_CELL_FIELDS = {"name", "shots", "label_list", "pretrain_data"}
 
 
 class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="allow", allow_inf_nan=False)
 
     def dump(self) -> dict[str, Any]:
-        """As its file holds it."""
+        """Return the JSON object that is stored on disk."""
         return self.model_dump(mode="json", exclude_unset=True)
 
 
@@ -42,15 +46,15 @@ class MethodFacts(Stored):
 
 
 class CodeIdentity(Stored):
-    """A digest for each of the two, which is empty for built-in code as it was first shipped."""
+    """Digests of the method's and the evaluator's code. They are empty for unmodified built-in code."""
 
     method: str = ""
     evaluator: str = ""
-    edited: bool = False  # files of udg-bench itself were not as shipped
+    edited: bool = False  # udg-bench's own source files were modified
 
 
 class Place(Stored):
-    """In an ablation's grid."""
+    """A cell's position in an ablation grid, and the settings that the grid varies."""
 
     keys: list[str]
     title: str
@@ -59,7 +63,7 @@ class Place(Stored):
 
 
 class ProtocolDefinition(Stored):
-    """The protocol's recipe. These are the keys that tables read."""
+    """The protocol's recipe. Only the keys that tables read are declared."""
 
     sources: list[str]
     targets: list[str]
@@ -69,41 +73,43 @@ class ProtocolDefinition(Stored):
 
 
 class Named(Stored):
-    """A file or folder of the user's, without its path."""
+    """A user's file or folder, identified by name and content instead of by path."""
 
     name: str
     sha256: str
 
 
 class Trial(Stored):
-    settings: dict[str, Any]  # by their full keys
-    score: Percent | None  # by the selection rule; none if it diverged
+    settings: dict[str, Any]  # keyed as in `--set`
+    score: Percent | None  # under the selection rule; None if the trial diverged
 
 
 class Tuning(Stored):
+    """A hyperparameter search and its outcome."""
+
     rule: str
     trials: Count
-    chosen: dict[str, Any]  # the value of every key that was searched; nulls in a plan
-    space: dict[str, dict[str, Any]] = {}  # the range or the values of each
-    winner: Count | None = None  # its place in the history, from 1
-    at_edge: list[str] = []  # the keys whose chosen value lies at an end of its range
-    n_labels: Natural = 0  # that the trials were scored on
+    chosen: dict[str, Any]  # the best value of each hyperparameter; None until the search has run
+    space: dict[str, dict[str, Any]] = {}  # each hyperparameter's range or list of values
+    winner: Count | None = None  # the best trial's position in `history`, counted from 1
+    at_edge: list[str] = []  # hyperparameters whose best value is at an end of the range
+    n_labels: Natural = 0  # labeled images that the trials were scored on
     history: list[Trial] = []
 
 
 class Planned(Stored):
-    """What is known of a record before anything runs."""
+    """The fields of a record that are known before training."""
 
     schema_version: int
     method: str
     name: str | None = None
-    code: CodeIdentity | None = None  # none in the records of releases, which did not tell code apart
+    code: CodeIdentity | None = None  # None in records from before code was tracked
     variant: dict[str, Any]
     protocol: str
     kind: str
     ablation: Place | None
     dataset: str
-    data_name: str | None = None  # of the user's own folder or CSV
+    data_name: str | None = None  # the name of the user's folder or CSV file
     synthetic: bool
     data_sha256: str
     data_departure: str
@@ -114,16 +120,17 @@ class Planned(Stored):
     backbone: str
     init: str
     init_sha256: str | None
-    at_own_size: bool = False  # the weights chose the image size, and neither the preset nor the user
+    at_own_size: bool = False  # the image size came from the weights, not from the preset or the user
     pooling: str
+    n_parameters: Natural | None = None  # of the encoder; None if unknown
     seed: int
-    progress: Annotated[int, Field(ge=1, le=100)] = 100  # the per cent of its pretraining at which it was scored
+    progress: Annotated[int, Field(ge=1, le=100)] = 100  # percentage of the pretraining completed when it was scored
     sources: list[str]
-    sources_chosen: bool = False  # with --sources
+    sources_chosen: bool = False  # --sources was given
     target: str
     protocol_targets: list[str] | None = None
     target_seen: bool | None = None
-    # One of these three says which images were labelled.
+    # Exactly one of these three selects the labeled images.
     label_fraction: Annotated[float, Field(gt=0, le=1)] | None
     shots: Count | None = None
     label_list: Named | None = None
@@ -131,30 +138,32 @@ class Planned(Stored):
     n_labeled: Natural
     total: Count
     n_seen: Natural
-    n_copies: Natural | None = None  # of scored images, left out of the sources; none if they were not looked for
-    chance: Percent | None = None  # the accuracy of always answering the target's commonest class
+    n_copies: Natural | None = None  # copies of test images dropped from the sources; None if not checked
+    chance: Percent | None = None  # accuracy of always predicting the target's most frequent class
     labels_sha256: str
     test_sha256: str | None = None
     facts: MethodFacts
     settings: dict[str, dict[str, Any]]
-    method_defaults: dict[str, Any] = {}  # of its Config, for `with_defaults`
+    method_defaults: dict[str, Any] = {}  # the defaults of the method's Config, for `with_defaults`
     encoder: dict[str, Any]
     protocol_definition: ProtocolDefinition
     tuning: Tuning | None = None
+    # The `run` options that no other field states, keyed by flag and without paths. None in older records.
+    # They serve only to print a command: no id, row or cache key depends on them.
     options: dict[str, Any] | None = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_complete(self) -> Self:
         if [self.label_fraction, self.shots, self.label_list].count(None) != 2:
             raise ValueError("it must have just one of label_fraction, shots and label_list")
-        lacking = {"method", "backbone", "budget", "optimizer", "labels"} - set(self.settings)
-        if lacking:
-            raise ValueError(f"its settings lack {min(lacking)}")
+        missing = {"method", "backbone", "budget", "optimizer", "labels"} - set(self.settings)
+        if missing:
+            raise ValueError(f"its settings lack {min(missing)}")
         return self
 
     @cached_property
     def task(self) -> Hashable:
-        """What is learnt from and scored on. A leaderboard has a table for each task and preset."""
+        """A key for the training and test data. A leaderboard has one table per task and preset."""
         definition = self.protocol_definition
         sources = self.sources if self.sources_chosen else definition.sources
         shape = json.dumps([self.kind, sources, definition.classes, definition.ablation])
@@ -162,11 +171,11 @@ class Planned(Stored):
 
     @cached_property
     def cell(self) -> str:
-        """A digest that is the same for every seed of a cell."""
-        identity = self.model_dump(mode="json", include=_CELL)
-        identity |= self.model_dump(mode="json", include=_CELL_WHERE_SET, exclude_none=True)
+        """A digest shared by all seeds of a table cell."""
+        identity = self.model_dump(mode="json", include=_CELL_FIELDS)
+        identity |= self.model_dump(mode="json", include=_OPTIONAL_CELL_FIELDS, exclude_none=True)
         identity |= {"version": self.facts.version} if self.facts.version > 1 else {}
-        identity |= {"sources_chosen": True} if self.sources_chosen else {}  # even the usual ones: another table
+        identity |= {"sources_chosen": True} if self.sources_chosen else {}  # --sources always makes a new table
         if self.code and (self.code.method or self.code.evaluator):
             identity["code"] = [self.code.method, self.code.evaluator]
         if self.n_copies:
@@ -174,12 +183,13 @@ class Planned(Stored):
         if self.progress < 100:
             identity["progress"] = self.progress
         tuning = self.tuning
-        if tuning:  # it is known before the search, whichever trial wins
+        if tuning:  # the digest must be known before the search, so it excludes the tuned values
             settings = {key: value for key, value in dotted(self.settings).items() if key not in tuning.chosen}
             identity |= {"settings": settings, "tuning": [tuning.rule, tuning.trials, tuning.space]}
         return digest([identity, self.ablation.model_dump(include={"row", "column"}) if self.ablation else {}])
 
     def changed(self, **fields: Any) -> Self:
+        """Return a validated copy with some fields replaced."""
         return self.model_validate(self.dump() | fields)
 
 
@@ -190,7 +200,7 @@ class Hardware(Stored):
 
 
 class Work(Stored):
-    """How a pretraining or an evaluation was computed."""
+    """The cost and the environment of a pretraining or an evaluation."""
 
     steps: Natural
     seconds: Annotated[float, Field(ge=0)]
@@ -198,33 +208,33 @@ class Work(Stored):
     hardware: Hardware
     precision: str
     code_sha256: str
-    machinery: dict[str, int] | None = None  # the declared versions; without them, code_sha256 covers all shared code
+    machinery: dict[str, int] | None = None  # versions of the shared code; if None, code_sha256 covers it
 
 
 class PretrainingWork(Work):
     images_seen: Natural
-    tflop: Annotated[float, Field(ge=0)] | None = None  # its counted work, where that is known
+    tflop: Annotated[float, Field(ge=0)] | None = None  # None if the compute was not counted
     details: Any = None
     processes: Count = 1
     accumulate: Count = 1
-    recompute: Natural = 0  # 1: activation checkpointing; more: gradient caching in so many chunks
+    recompute: Natural = 0  # 1 is activation checkpointing; n > 1 is gradient caching in n chunks
 
 
 class EvaluationWork(Work):
-    key: str | None = None  # of the cache entry that holds its predictions
+    key: str | None = None  # the cache key of the predictions
 
 
 class Record(Planned):
-    """With several draws of labels, every accuracy is their mean, and the counts and `hits` are the first draw's."""
+    """A finished record. Accuracies are means over the label draws; counts and `hits` are from the first draw."""
 
     correct: Natural
     accuracy: Percent
-    draws: list[Percent] = []  # each one's accuracy
+    draws: list[Percent] = []  # the accuracy of each label draw
     balanced_accuracy: Percent | None = None
     per_class: dict[str, Annotated[list[Natural], Field(min_length=2, max_length=2)]] | None = None
     hits: str | None = None  # see `pack`
-    later_hits: list[str] = []  # of each draw after the first
-    metrics: dict[str, float] = {}  # the evaluator's own, such as precision at 5
+    later_hits: list[str] = []  # `hits` for the remaining draws
+    metrics: dict[str, float] = {}  # extra metrics of the evaluator, such as precision at 5
     held_out_correct: Natural = 0
     held_out_total: Natural
     held_out_accuracy: Percent | None
@@ -240,37 +250,37 @@ class Record(Planned):
     created: str
     cell_id: str
     id: str
-    reference: bool = Field(default=False, exclude=True)
+    reference: bool = Field(default=False, exclude=True)  # set when it is read from a packed file; never stored
 
     def changed(self, **fields: Any) -> Self:
         return super().changed(**{"reference": self.reference, **fields})
 
     @model_validator(mode="after")
-    def _adds_up(self) -> Self:
+    def _check_consistent(self) -> Self:
         draws = self.draws or [self.accuracy]
         if not math.isclose(draws[0] * self.total, 100 * self.correct):
-            raise ValueError(f"{self.correct} of {self.total} is not {draws[0]} per cent")
+            raise ValueError(f"{self.correct} of {self.total} is not {draws[0]}%")
         if not math.isclose(self.accuracy, math.fsum(draws) / len(draws)):
-            raise ValueError(f"{self.accuracy} per cent is not the mean of its draws")
+            raise ValueError(f"{self.accuracy}% is not the mean of its draws")
         if self.per_class and list(map(sum, zip(*self.per_class.values(), strict=True))) != [self.correct, self.total]:
             raise ValueError(f"its classes do not add up to {self.correct} of {self.total}")
         if self.hits is not None and len(self.draw_bits) != len(draws):
-            raise ValueError("its hits are not those of its draws")
+            raise ValueError("its hits and its draws differ in number")
         for bits, accuracy in zip(self.draw_bits, draws, strict=False):
-            right = round(accuracy * self.total / 100)
-            if len(bits) != -(-self.total // 8) or int.from_bytes(bits).bit_count() != right:
-                raise ValueError(f"its hits are not {right} of {self.total}")
+            correct = round(accuracy * self.total / 100)
+            if len(bits) != -(-self.total // 8) or int.from_bytes(bits).bit_count() != correct:
+                raise ValueError(f"its hits are not {correct} of {self.total}")
         return self
 
     @property
     def draw_bits(self) -> list[bytes]:
-        """Each draw's hits, for `numpy.unpackbits` with `count=total`. There are none if the record has no hits."""
+        """The hits of each draw, for `numpy.unpackbits` with `count=total`. Empty if the record has no hits."""
         packed = [] if self.hits is None else [self.hits, *self.later_hits]
         return [base64.b64decode(text, b"-_", validate=True) for text in packed]
 
 
 def pack(hits: Sequence[bool]) -> str:
-    """Which scored images were right: a bit each, in URL-safe base64. `test_sha256` fixes their order."""
+    """Encode one bit per test image, set if it was classified correctly, as URL-safe base64."""
     padded = "".join("01"[bool(hit)] for hit in hits) + "0" * (-len(hits) % 8)
     return base64.urlsafe_b64encode(int(padded, 2).to_bytes(len(padded) // 8)).decode()
 
@@ -279,26 +289,26 @@ P = TypeVar("P", bound=Planned)
 
 
 def with_defaults(records: Iterable[P], others: Iterable[Planned] = ()) -> list[P]:
-    """Each record with the fields that its method's `Config` gained after it, as the other records know them.
+    """Fill in method settings that were added after a record was made, using the defaults that newer records list.
 
-    A new field's default is what the method did without it, so both stay one row.
+    A new setting's default reproduces the earlier behavior, so old and new records belong in one row.
     """
     records, known = list(records), dict[tuple[str, int], dict[str, Any]]()
     for record in itertools.chain[Planned](others, records):
-        own = known.setdefault((record.method, record.facts.version), {})
-        own |= {key: value for key, value in record.method_defaults.items() if key not in own}
+        defaults = known.setdefault((record.method, record.facts.version), {})
+        defaults |= {key: value for key, value in record.method_defaults.items() if key not in defaults}
 
     def filled(record: P) -> P:
-        defaults, own = known[record.method, record.facts.version], record.settings["method"]
-        if defaults.keys() <= own.keys():
+        defaults, stated = known[record.method, record.facts.version], record.settings["method"]
+        if defaults.keys() <= stated.keys():
             return record
-        return record.changed(settings=record.settings | {"method": defaults | own})
+        return record.changed(settings=record.settings | {"method": defaults | stated})
 
     return list(map(filled, records))
 
 
 def with_known_leaks(records: Sequence[Record]) -> list[Record]:
-    """A record whose run did not look for copies has seen its target, if another run found some in its sources."""
+    """Set `target_seen` on records never checked for copies, if another run found copies in the same sources."""
     leaky = {(record.task, tuple(record.sources)) for record in records if record.n_copies}
     return [
         record.changed(target_seen=True)

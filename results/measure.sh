@@ -136,6 +136,7 @@ for step in "${STEPS[@]}"; do
     "$step"
 done
 if [[ " $* " != *" --dry-run "* ]]; then
+    python results/reference.py
     python results/excerpts.py
     udg-bench leaderboard --out results --format md
 fi

@@ -69,5 +69,5 @@ def domain_accuracy(by_domain: Sequence[Features]) -> float | None:
     features = np.concatenate([part[np.linspace(0, len(part) - 1, count).round().astype(int)] for part in by_domain])
     domains = np.repeat(np.arange(len(by_domain)), count)
     held_out = np.tile(np.arange(count) % _PROBE_TEST_EVERY == 0, len(by_domain))
-    probe = fit_logistic(features[~held_out], domains[~held_out], _PROBE_C)
+    probe = fit_logistic(features[~held_out], domains[~held_out], _PROBE_C, min_std=0)  # no shift to guard against
     return float(100 * (probe.predict(features[held_out]) == domains[held_out]).mean())

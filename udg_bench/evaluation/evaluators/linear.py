@@ -14,7 +14,7 @@ from udg_bench.evaluation.base import Classes, Evaluator
 from udg_bench.evaluation.features import Features
 
 Matrix = NDArray[np.float64]
-MIN_STD = 0.1  # chosen in results/development.md
+_MIN_STD = 0.1  # chosen in results/development.md
 _MAX_ITERATIONS, _MAX_CG_STEPS, _TOLERANCE = 500, 200, 1e-7
 _ACCEPTED_GRADIENT = 1e-5  # rounding can stop a solver a little short of its tolerance
 _MANY_CLASSES = 32
@@ -39,11 +39,13 @@ class LinearProbe(Evaluator):
     @dataclass(frozen=True)
     class Config:
         c: Positive = 0.1  # inverse strength of the L2 penalty
-        min_std: Share = MIN_STD  # floor of each feature's standard deviation, relative to their root mean square
+        min_std: Share = _MIN_STD  # floor of each feature's standard deviation, relative to their root mean square
 
     @classmethod
-    def version_for(cls, n_classes: int) -> int:
-        """Version 2 corrected the solver for many classes."""
+    def version_for(cls, n_classes: int, is_vit: bool = True) -> int:
+        """Version 2 corrects the solver for many classes. Version 3 adds `min_std`, which a ViT's features clear."""
+        if not is_vit:
+            return cls.version + 2
         return cls.version + 1 if n_classes >= _MANY_CLASSES else cls.version
 
     def fit(self, inputs: Features, labels: Classes) -> None:
@@ -53,7 +55,7 @@ class LinearProbe(Evaluator):
         return self.model.predict(inputs)
 
 
-def fit_logistic(features: Features, labels: Classes, c: float, min_std: float = MIN_STD) -> LinearModel:
+def fit_logistic(features: Features, labels: Classes, c: float, min_std: float = _MIN_STD) -> LinearModel:
     """Fit multinomial logistic regression on standardized features, to convergence.
 
     Standard deviations are floored at `min_std` times their root mean square. Otherwise a feature that barely varies

@@ -1,5 +1,1 @@
-"""Networks and their parts: the encoder, decoders, style mixing, queues and weight import."""
-
-from udg_bench.config.loaded import remember_sources
-
-remember_sources(__path__)
+"""Networks, losses and augmentations that the methods share."""

@@ -6,7 +6,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from udg_bench.config.settings import Backbone
-from udg_bench.weights.importer import import_encoder
+from udg_bench.weights.loading import load_pretrained
 from udg_bench.weights.metadata import Wish
 
 TINY = "vit_w32_d2_h2_p8"
@@ -41,8 +41,9 @@ def zeros(state):
 
 
 def imported(source, name=TINY, named=True, size=32, **settings):
-    """Without a `size`, at the weights' own."""
-    return import_encoder(Wish(Backbone(name, str(source), size or 48, **settings), named, sized=size is not None))
+    """Load weights as a user's --init does. With `size=None` they run at their native size."""
+    backbone = Backbone(name, str(source), size or 48, **settings)
+    return load_pretrained(Wish(backbone, named, sized=size is not None, antialias=True))
 
 
 def load(*arguments, **settings):

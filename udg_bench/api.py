@@ -1,4 +1,4 @@
-"""The command line's main verbs, as Python functions."""
+"""The Python API: the main commands as functions."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -16,31 +16,39 @@ from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.terminal import Terminal
 from udg_bench.store.cache import Cache
 from udg_bench.tools.export import find_encoder
+from udg_bench.weights.external import ExternalModule
 from udg_bench.weights.feature_file import GivenFeatures
-from udg_bench.weights.module import GivenModule
 
-# The fields that are read most often come first in a table.
-_FIRST = ["method", "variant", "target", "label_fraction", "evaluator", "seed", "accuracy", "source_val_accuracy"]
+_FIRST_COLUMNS = [
+    "method",
+    "variant",
+    "target",
+    "label_fraction",
+    "evaluator",
+    "seed",
+    "accuracy",
+    "source_val_accuracy",
+]
 
 
 def run(
     method: str | Iterable[str] | None, protocol: str | Path, *, quiet: bool = False, **options: Any
 ) -> pd.DataFrame:
-    """`udg-bench run`, with one row for each record.
+    """Run a benchmark as `udg-bench run` does, and return one row per record.
 
-    Each option of the command is a keyword, such as `preset`, `seeds` or `skip_unreadable`. `fractions` are in per
-    cent, `overrides` is `--set`, and `plugins` is `--plugin`. `quiet` leaves only warnings on standard error.
+    Each option of the command is a keyword, such as `preset`, `seeds` or `skip_unreadable`. `fractions` are
+    percentages, `overrides` is `--set`, and `plugins` is `--plugin`. `quiet` leaves only warnings on standard error.
 
     Bad input raises `UserError`. So does a job that failed, once the others have finished and are cached.
     """
-    return _table(RunSpec.of(methods=method, protocol=protocol, **options), quiet)
+    return _run_to_frame(RunSpec.of(methods=method, protocol=protocol, **options), quiet)
 
 
-def _table(spec: RunSpec, quiet: bool) -> pd.DataFrame:
+def _run_to_frame(spec: RunSpec, quiet: bool) -> pd.DataFrame:
     outcome = run_spec(spec, Terminal(quiet))
     outcome.raise_failures()
     frame = pd.DataFrame(outcome.dump())
-    return frame.reindex(columns=[*_FIRST, *(name for name in frame.columns if name not in _FIRST)])
+    return frame.reindex(columns=[*_FIRST_COLUMNS, *(name for name in frame.columns if name not in _FIRST_COLUMNS)])
 
 
 def evaluate(
@@ -54,29 +62,32 @@ def evaluate(
     quiet: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """Score an encoder as it is, in the row `name`. The other keywords and the result are `run`'s.
+    """Score an encoder without pretraining it. The other keywords and the result are as for `run`.
 
-    `model` maps images (B, 3, image_size, image_size) in [0, 1] to features (B, D), and is left unchanged.
-    The images are first normalised by `mean` and `std`, or else as a timm model in it declares.
-    It may also be the path of a file of features, as `udg-bench embed` writes it.
+    Args:
+        model: A module that maps normalized images (B, 3, image_size, image_size) to features (B, D), or the path
+            of a feature file such as `udg-bench embed` writes. The module is copied, never changed.
+        name: The row's name in tables.
+        mean, std: The normalization of pixels in [0, 1], as one number or three each. Required unless `model`
+            itself is a timm model or an `Encoder`. `mean=0, std=1` passes raw pixels.
     """
-    idle = [key for key in ("method", "backbone", "init", "pretrain_data") if key in options]
-    if idle:
-        raise UserError(f"evaluate scores the model that it is given, so it takes no {idle[0]}.")
+    unused = [key for key in ("method", "backbone", "init", "pretrain_data") if key in options]
+    if unused:
+        raise UserError(f"evaluate scores the model that it is given, so it takes no {unused[0]}.")
     given: Any
     if isinstance(model, str | os.PathLike):
         if mean is not None or std is not None:
-            raise UserError("mean and std normalise a module's images, and a file of features has none.")
+            raise UserError("mean and std apply to a module, not to a feature file.")
         given = GivenFeatures(Path(model).expanduser())
     elif image_size or isinstance(model, Encoder):
         size = image_size or cast(Encoder, model).image_size
-        given = GivenModule(model, size, mean, std)
+        given = ExternalModule(model, size, mean, std)
     else:
-        raise UserError("Give image_size, the side of the square images that the model takes.")
+        raise UserError("Pass image_size, the side of the square images that the model takes.")
     spec = RunSpec.of(methods="no-pretrain", protocol=protocol, name=name, **options)
-    return _table(replace(spec, given=given), quiet)
+    return _run_to_frame(replace(spec, given=given), quiet)
 
 
 def load_encoder(source: str | Path, *, cache: str | Path | None = None) -> Encoder:
-    """An encoder on the CPU, from an exported folder, a record's file or a record's `encoder_id`."""
+    """Load an encoder on the CPU from an exported folder, a record's file or a record's `encoder_id`."""
     return find_encoder(source, Cache(cache))

@@ -127,7 +127,7 @@ def test_a_decoder_that_ours_cannot_be_is_left_aside_by_name(fault):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, "model/model.safetensors")
     found = imported("model#." if fault == "part" else "model", named=False)
     assert found.encoder.stored_decoder is None
-    assert found.notes[0].endswith("left aside: decoder")
+    assert found.notes[0].endswith("ignored: decoder")
 
 
 def test_runs_with_and_without_the_decoder_share_no_encoder_and_no_row(run_tiny, cli):

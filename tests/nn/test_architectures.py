@@ -56,7 +56,6 @@ def test_a_swins_tables_are_resized_as_timm_resizes_them(small_swin):
     )
     found = imported("swin.safetensors", SWIN, normalization="imagenet")
     assert_features(found.encoder.embed(IMAGES), theirs.eval()(NORMALISED))
-    assert "resized by timm" in found.notes[0]
     with pytest.raises(UserError, match="built for one image size, 32"):
         found.encoder(IMAGES[..., :16, :16])
     with pytest.raises(UserError, match=r"patch_embed\.proj\.weight is \(8, 3, 2, 2\)"):

@@ -10,7 +10,7 @@ from udg_bench.evaluation.features import extract
 from udg_bench.nn.architectures import specify
 from udg_bench.nn.last_block import class_token_only
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.weights.module import GivenModule
+from udg_bench.weights.external import ExternalModule
 
 TINY = "vit_w32_d2_h2_p8"
 
@@ -63,5 +63,5 @@ def test_the_hooks_of_a_users_module_still_run():
     module = vit().backbone
     module.blocks[-1].register_forward_hook(lambda block, inputs, tokens: tokens.flip(1))
     images = np.random.default_rng(0).integers(0, 256, (4, 3, 32, 32), dtype=np.uint8)
-    features = extract(GivenModule(module, 32, mean=0, std=1).encoder(0), images)
+    features = extract(ExternalModule(module, 32, mean=0, std=1).encoder(0), images)
     np.testing.assert_allclose(features, module(torch.from_numpy(images) / 255).detach(), atol=1e-5)

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from helpers import make_method
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from udg_bench.nn.stylemix import mix, other_domain_weights, style_mix
+from udg_bench.errors import UserError
+from udg_bench.nn.stylemix import mix, mix_amplitudes, other_domain_weights, random_style_mix
 
 
 def literal_style_mix(images, lam, mu):
@@ -30,8 +32,21 @@ def test_folded_mix_equals_the_literal_equations(n_domains, groups, height, widt
     lam = torch.rand(len(images), n_domains, generator=generator)
     mu = other_domain_weights(torch.rand(len(images), n_domains, generator=generator))
     expected = literal_style_mix(images.double().numpy(), lam.numpy(), mu.numpy())
-    np.testing.assert_allclose(style_mix(images, lam, mu), expected, atol=1e-5)
+    np.testing.assert_allclose(mix_amplitudes(images, lam, mu), expected, atol=1e-5)
     assert np.abs(expected - images.numpy()).max() > 1e-3
+
+
+def test_the_public_function_gives_dimaes_view():
+    method, sources = make_method("dimae", overrides={"max_lambda": 0.7})
+    expected = method.batch(sources, 0).views[1]
+    method.prepare = lambda batch: None
+    batch = method.batch(sources, 0)
+    before = batch.views[0].clone()
+    assert torch.equal(random_style_mix(batch.views[0], 3, batch.rand, max_lambda=0.7), expected)
+    assert torch.equal(batch.views[0], before)
+    for n_domains, max_lambda in ((1, 1), (4, 1), (3, 2)):
+        with pytest.raises(UserError, match="style_mix needs"):
+            random_style_mix(before, n_domains, batch.rand, max_lambda)
 
 
 def test_mu_is_flat_dirichlet_over_the_other_domains():
@@ -44,7 +59,7 @@ def test_mu_is_flat_dirichlet_over_the_other_domains():
 @pytest.mark.parametrize("level", [0.0, 1.0])
 def test_flat_images_stay_finite(level):
     images = torch.cat([torch.full((1, 3, 8, 8), level), torch.rand(1, 3, 8, 8)])
-    mixed = style_mix(images, torch.full((2, 2), 0.5), other_domain_weights(torch.zeros(2, 2)))
+    mixed = mix_amplitudes(images, torch.full((2, 2), 0.5), other_domain_weights(torch.zeros(2, 2)))
     np.testing.assert_allclose(
         mixed, literal_style_mix(images.double().numpy(), np.full((2, 2), 0.5), 1 - np.eye(2)), atol=1e-5
     )

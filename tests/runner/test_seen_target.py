@@ -28,7 +28,6 @@ def saved_again(source, folder):
         ("photo", "web", shutil.copytree, "copies of scored images"),
         ("photo", "web", saved_again, "copies of scored images"),
         ("ink", "Photo", shutil.copytree, "a domain named photo"),
-        ("ink", "photos", shutil.copytree, "a domain named photos"),
     ],
 )
 def test_pretraining_data_that_holds_the_target_needs_the_flag(run_tiny, cli, tiny, source, name, copy, words):

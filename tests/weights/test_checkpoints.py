@@ -64,6 +64,7 @@ LAYOUTS = {
     },
     "solo-learn, old": lambda s: {"state_dict": under("encoder.", s) | {"projector.0.weight": X}},
     "lightly": lambda s: {"state_dict": under("backbone.vit.", s) | {"backbone.mask_token": X}},
+    "lightly, moco": lambda s: {"state_dict": under("backbone.", s) | under("backbone_momentum.", zeros(s))},
     "lightning": lambda s: {"state_dict": under("backbone.", s)},
     "swav": lambda s: under("module.", s | {"projection_head.0.weight": X, "prototypes.weight": X}),
     "domainbed": lambda s: {
@@ -134,19 +135,19 @@ def test_two_networks_that_no_convention_ranks_are_both_named_and_either_can_be_
     for option, state in zip([*options, "weights.pth#left"], (first, second, first), strict=True):
         found = imported(option, **FACTS)
         assert torch.equal(found.encoder.backbone.cls_token, state["cls_token"])
-        assert found.init.startswith(f"file:{option}@")
+        assert found.label.startswith(f"file:{option}@")
     with pytest.raises(UserError, match=r"(?s)No part 'middle'.*#nets/left"):
         imported("weights.pth#middle")
     torch.save(first, "run#1.pth")
-    assert imported("run#1.pth", **FACTS).init.startswith("file:run#1.pth@")
+    assert imported("run#1.pth", **FACTS).label.startswith("file:run#1.pth@")
 
 
 def test_the_notes_say_which_part_was_taken_and_why():
     state = tiny_vit().state_dict()
     content = LAYOUTS["dino, full"](state)
-    assert "from teacher/backbone (not student/module.backbone, since DINO" in saved(content).notes[0]
+    assert "from teacher/backbone (not student/module.backbone, following DINO" in saved(content).notes[0]
     assert not saved(content, part="#student").encoder.backbone.cls_token.any()
-    assert "left aside: projection_head, prototypes" in saved(LAYOUTS["swav"](state)).notes[0]
+    assert "ignored: projection_head, prototypes" in saved(LAYOUTS["swav"](state)).notes[0]
 
 
 STRANGERS = {
@@ -215,7 +216,7 @@ def test_resnets_from_torchvision(layout):
     numbered = {"state_dict": under("backbone.", torch.nn.Sequential(*list(model.children())[:-1]).state_dict())}
     torch.save(numbered if layout == "numbered" else LAYOUTS[layout](model.state_dict()), "weights.ckpt")
     assert_features(load("weights.ckpt", "resnet18", normalization="imagenet").embed(IMAGES), model(NORMALISED))
-    with pytest.raises(UserError, match="--backbone resnet18"):
+    with pytest.raises(UserError, match="Name their architecture with --backbone"):
         load("weights.ckpt")
 
 
@@ -234,13 +235,10 @@ def test_mean_pooling_uses_the_pretrained_final_norm():
     )
 
 
-def test_another_input_size_resamples_positions_and_leaves_the_class_token():
+def test_a_bare_checkpoint_at_another_size_has_timms_position_embeddings():
     model = tiny_vit(img_size=64)
-    model.pos_embed.data[0, 1:] = torch.arange(8.0).repeat(8)[:, None]  # each patch's column
-    torch.save(model.state_dict(), "weights.pth")
-    positions = load("weights.pth", **FACTS).backbone.pos_embed[0]
-    assert torch.equal(positions[0], model.pos_embed[0, 0])
-    torch.testing.assert_close(positions[1:, 0], torch.tensor([0.5, 2.5, 4.5, 6.5]).repeat(4), atol=0.1, rtol=0)
+    expected = timm.layers.resample_abs_pos_embed(model.pos_embed, [4, 4])
+    assert torch.equal(saved(model.state_dict()).encoder.backbone.pos_embed, expected)
 
 
 @pytest.mark.parametrize(
@@ -248,11 +246,11 @@ def test_another_input_size_resamples_positions_and_leaves_the_class_token():
     [
         (lambda: {"my_net.weight": X}, "0 of 30 tensors match"),
         (lambda: {"a": under("net.", tiny_vit(depth=1).state_dict())}, "in a/net, 18 of 30 tensors match"),
-        (lambda: tiny_vit().state_dict() | {"storage_tokens": torch.ones(1, 4, 32)}, "1 left over"),
-        (lambda: tiny_vit(pre_norm=True).state_dict() | {"patch_embed.proj.bias": torch.ones(32)}, "2 left over"),
+        (lambda: tiny_vit().state_dict() | {"storage_tokens": torch.ones(1, 4, 32)}, "1 unexpected"),
+        (lambda: tiny_vit(pre_norm=True).state_dict() | {"patch_embed.proj.bias": torch.ones(32)}, "2 unexpected"),
         (lambda: tiny_vit(depth=1).state_dict(), "18 of 30 tensors match, 12 missing"),
-        (lambda: tiny_vit(depth=3).state_dict(), "12 left over"),
-        (lambda: tiny_vit(init_values=1.0).state_dict(), "4 left over"),
+        (lambda: tiny_vit(depth=3).state_dict(), "12 unexpected"),
+        (lambda: tiny_vit(init_values=1.0).state_dict(), "4 unexpected"),
         (lambda: tiny_vit(patch_size=16).state_dict(), "patch_embed.proj.weight is (32, 3, 16, 16)"),
         (lambda: tiny_vit().state_dict() | {"cls_token": torch.full((1, 1, 32), torch.nan)}, "not finite"),
         (lambda: [1, 2], "not a state dict"),

@@ -16,7 +16,7 @@ from torchvision.transforms.functional import normalize, to_pil_image
 
 import udg_bench
 from udg_bench.errors import UserError
-from udg_bench.weights import layouts
+from udg_bench.weights import conversion
 
 PIXELS = (255 * IMAGES).round() / 255
 SIZES = {"embed_dim": 32, "depth": 1, "num_heads": 2, "patch_size": 8, "img_size": 32}
@@ -54,6 +54,22 @@ def test_a_timm_folder_gives_timms_features_at_its_own_size(name, arguments):
     assert_features(load("model", named=False, size=None).embed(images), timms_features(theirs, images))
     with pytest.raises(UserError, match=f"holds {name}"):
         load("model", "test_vit2")
+
+
+@pytest.mark.parametrize("size", [16, 48])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("vit_tiny_patch16_224", SIZES),
+        ("vit_tiny_patch16_224", SIZES | {"reg_tokens": 2, "no_embed_class": True}),
+        ("deit_tiny_distilled_patch16_224", SIZES),
+    ],
+)
+def test_a_timm_folder_at_another_size_gives_timms_features(name, arguments, size):
+    timm_folder(name, **arguments)
+    theirs = timm.create_model("local-dir:model", pretrained=True, num_classes=0, img_size=size).eval()
+    images = torch.nn.functional.interpolate(IMAGES, size)
+    assert_features(load("model", named=False, size=size).embed(images), timms_features(theirs, images))
 
 
 @pytest.mark.parametrize("backbone", [None, "vit_base_patch16_clip_quickgelu_224.openai"])
@@ -149,7 +165,7 @@ def test_a_transformers_mae_sees_whole_images_and_names_its_decoder():
     found = imported("model", named=False)
     assert_features(found.encoder.embed(PIXELS), class_token(model, processed()), 1e-4)
     assert found.encoder.is_vit
-    assert found.notes[-1].startswith("decoder: 32 wide and 1 deep, with 16 heads, for plain pixels")
+    assert found.notes[1].startswith("decoder: 32 wide and 1 deep, with 16 heads, for plain pixels")
 
 
 @pytest.mark.parametrize(
@@ -167,7 +183,8 @@ def test_shards_and_rescaling_are_transformers_own(saving):
 
 
 @pytest.mark.parametrize("place", ["adapter", "model"])
-def test_an_adapter_is_merged_into_its_base(place):
+def test_an_adapter_is_merged_into_its_base(place, monkeypatch):
+    monkeypatch.setattr("os.symlink", None)  # as on Windows without the privilege
     transformers_folder(MODELS["vit"][0]())
     base = T.ViTForImageClassification.from_pretrained("model")
     plain = class_token(base, processed())
@@ -181,7 +198,7 @@ def test_an_adapter_is_merged_into_its_base(place):
 
     file = Path(place, "adapter_model.safetensors")
     save_file({name.replace("lora_B", "lora_C"): value for name, value in load_file(file).items()}, file)
-    with pytest.raises(UserError, match="no place for"):
+    with pytest.raises(UserError, match="do not fit its base"):
         load(place, named=False)
 
 
@@ -198,7 +215,7 @@ def test_what_a_transformers_folder_lacks_or_adds_stops_the_run():
         load("model", named=False)
     save_file(tensors, file)
     T.MobileViTImageProcessor().save_pretrained("model")  # it swaps red and blue
-    with pytest.raises(UserError, match="does more to colours"):
+    with pytest.raises(UserError, match="does more than shift"):
         load("model", named=False)
     Path("model/preprocessor_config.json").unlink()
     with pytest.raises(UserError, match=r"backbone\.normalization=half"):
@@ -222,7 +239,7 @@ def test_a_transformers_model_is_found_under_a_prefix_unless_there_are_two():
 def test_a_conversion_that_gives_other_features_is_not_used(monkeypatch):
     model = transformers_folder(MODELS["vit"][0]())
     swapped = [(r"_before\.", "_after_."), (r"_after\.", "_before."), (r"_after_\.", "_after.")]
-    monkeypatch.setattr(layouts, "_TRANSFORMERS_VIT", (*swapped, *layouts._TRANSFORMERS_VIT))
+    monkeypatch.setattr(conversion, "_TRANSFORMERS_VIT", (*swapped, *conversion._TRANSFORMERS_VIT))
     encoder = load("model", named=False)
     assert encoder.spec.is_transformers
     assert_features(encoder.embed(PIXELS), class_token(model, processed()), 1e-4)
@@ -243,7 +260,7 @@ def test_a_model_that_transformers_runs_is_pretrained_fine_tuned_and_exported(ru
 
 def test_without_transformers_the_message_names_the_extra(monkeypatch):
     transformers_folder(MODELS["vit"][0]())
-    monkeypatch.setattr("udg_bench.nn.transformers_backbone.find_spec", lambda name: None)
+    monkeypatch.setattr("udg_bench.nn.backbones.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install '\.\[transformers\]'"):
         load("model", named=False)
 

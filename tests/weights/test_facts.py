@@ -74,9 +74,9 @@ def test_one_message_lists_every_flag_and_the_run_with_them_can_be_repeated(cli,
     model = small(size=48) if name == SMALL else timm.create_model(name)
     torch.save({"model": model.state_dict(), "adapter": torch.ones(3)}, "weights.pth")
     run = ["run", "--method=no-pretrain", "--protocol=folder-cross", "--preset=smoke", f"--data={tiny}"]
-    run += ["--targets=art", "--shots=1", "--results=r"]
+    run += [f"--backbone={name}", "--targets=art", "--shots=1", "--results=r"]
     flags = [flag.replace("=224", "=48") for flag in asked_for(cli(*run, "--init=weights.pth").stderr)]
-    assert flags[:4] == ["--init", "weights.pth#model", "--backbone", name]
+    assert flags[:2] == ["--init", "weights.pth#model"]
     assert ", 48 px," in cli.verbatim(*run, *flags).stderr
 
     # A record that states no facts, as a release that assumed them wrote it, still says how it ran.
@@ -125,10 +125,10 @@ def test_a_presets_size_is_for_its_own_weights():
     def is_sized(preset, **overrides):
         return wished_weights(lookup.preset_chain(preset), {f"backbone.{k}": v for k, v in overrides.items()}).sized
 
-    assert is_sized("dinov2")
-    assert is_sized("dinov2", init="hf-hub:facebook/dinov2-small")
-    assert is_sized("dinov2", init="scratch")
-    assert not is_sized("cpu", init="hf-hub:facebook/dinov2-small")
+    assert is_sized("small")
+    assert is_sized("small", init="imagenet")
+    assert is_sized("small", init="scratch")
+    assert not is_sized("laptop", init="hf-hub:facebook/dinov2-small")
     assert not is_sized("paper", name="vit_base_patch16_384")
 
 
@@ -154,7 +154,7 @@ def test_a_timm_training_checkpoint_names_its_architecture_unless_the_user_does(
     assert saved(content, named=False).encoder.spec.name == f"{SMALL}.dino"
     with pytest.raises(UserError, match=r"backbone\.normalization"):
         imported("weights.pth", "deit_small_patch16_224")
-    with pytest.raises(UserError, match=f"--backbone {SMALL}"):
+    with pytest.raises(UserError, match=r"do not fit.*--backbone"):
         imported("weights.pth")
 
 
@@ -165,5 +165,5 @@ def test_dinov2_with_registers_as_its_authors_save_it():
     state["register_tokens"], state["mask_token"] = state.pop("reg_token"), position[0]
     state |= {"cls_token": state["cls_token"] - position, "pos_embed": torch.cat([position, state["pos_embed"]], 1)}
     assert_features(saved(state, name, size=28).encoder.embed(images), model(NORMALISED[..., :28, :28]))
-    with pytest.raises(UserError, match=f"--backbone {name}"):
+    with pytest.raises(UserError, match=r"first: register_tokens.*--backbone"):
         imported("weights.pth", "vit_small_patch14_dinov2", size=28)

@@ -19,6 +19,7 @@ from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 from udg_bench.store.results import read_record
 
+RAW = {"mean": 0, "std": 1}
 CENTROID = '''
 import torch
 import udg_bench
@@ -45,10 +46,12 @@ def test_a_module_its_features_and_its_weights_give_the_same_counts(features, ru
     options, encoder = {"fractions": [9, 50]}, udg_bench.load_encoder("weights")
     module = nn.Sequential(encoder).train()
     weights = run_tiny(init="weights", **options)
-    own = udg_bench.evaluate(module, name="mine", image_size=32, **on_tiny, **options)
+    own = udg_bench.evaluate(module, name="mine", image_size=32, **RAW, **on_tiny, **options)
     assert list(own["hits"]) == [record["hits"] for record in weights]
     assert list(own["evaluator"]) == ["linear", "finetune"]
-    dropping = udg_bench.evaluate(module.append(nn.Dropout(0.5)), name="mine", image_size=32, **on_tiny, fractions=9)
+    dropping = udg_bench.evaluate(
+        module.append(nn.Dropout(0.5)), name="mine", image_size=32, **RAW, **on_tiny, fractions=9
+    )
     assert dropping["hits"][0] == own["hits"][0]
     assert module.training
     assert encoder.sha256() == weights[0]["encoder_sha256"]
@@ -66,7 +69,9 @@ def test_two_modules_that_differ_only_in_code_never_share_a_score(on_tiny):
 
     found = []
     for side in (16, 1):  # noqa: B007
-        found.append(udg_bench.evaluate(Corner(), name="x", image_size=16, shots=5, **on_tiny)["effective_rank"][0])
+        found.append(
+            udg_bench.evaluate(Corner(), name="x", image_size=16, **RAW, shots=5, **on_tiny)["effective_rank"][0]
+        )
     assert found[0] > 3 >= found[1]
 
 
@@ -105,7 +110,7 @@ def test_a_faulty_file_of_features_is_refused(features, cli, tiny):
         "one number throughout": {"features": np.vstack([values[:-1], 0 * values[-1] - 1]), "paths": names},
         "order of magnitude": {"features": np.vstack([values[:-1], 1e-38 * values[-1]]), "paths": names},
         "numbers (N, D)": {"features": values[:, 0], "paths": names},
-        "fits several images": {"features": values, "paths": [name.partition("/")[2] for name in names]},
+        "matches several images": {"features": values, "paths": [name.partition("/")[2] for name in names]},
         "two different features": {"features": np.vstack([values, values[1]]), "paths": [*names, names[0]]},
         "dtype=str": {"features": values, "paths": np.array(names, dtype=object)},
     }
@@ -131,14 +136,14 @@ def test_a_row_of_an_image_that_is_not_in_the_data_set_is_ignored(features, on_t
     [
         (nn.Identity(), {"image_size": 8}, r"features \(B, D\). For B = 3 it gave \(3, 3, 8, 8\)"),
         (nn.Linear(5, 5), {"image_size": 8}, "cannot be copied and run"),
-        (nn.Flatten(), {}, "Give image_size"),
+        (nn.Flatten(), {}, "Pass image_size"),
         (nn.Flatten(), {"image_size": 8, "backbone": "resnet18"}, "takes no backbone"),
         (torch.flatten, {"image_size": 8}, "takes a torch.nn.Module"),
     ],
 )
 def test_an_unusable_module_is_refused(on_tiny, model, options, words):
     with pytest.raises(UserError, match=words):
-        udg_bench.evaluate(model, name="x", **on_tiny, **options)
+        udg_bench.evaluate(model, name="x", **RAW, **on_tiny, **options)
 
 
 def test_a_plug_in_evaluator_is_listed_set_cached_and_computed_again_after_an_edit(run_tiny, cli):

@@ -1,11 +1,9 @@
-"""How far a training has come, for a loss that changes on the way."""
-
 import torch
 from torch import Tensor, nn
 
 
 class Clock(nn.Module):
-    """It counts in a buffer, so a checkpoint holds it, and a loss reads it without waiting for the device."""
+    """Counts training steps in a buffer, which checkpoints save and a loss can read without a device sync."""
 
     done: Tensor
 
@@ -17,6 +15,6 @@ class Clock(nn.Module):
     def tick(self) -> None:
         self.done.add_(1)
 
-    def reached(self, share: float) -> Tensor:
-        """Whether that share of the steps is done."""
-        return self.done >= round(share * self.steps)
+    def reached(self, fraction: float) -> Tensor:
+        """Return whether `fraction` of all steps are done."""
+        return self.done >= round(fraction * self.steps)

@@ -1,10 +1,6 @@
-"""Prototypes from k-means within each domain, with PCL's concentrations (Li et al., ICLR 2021).
+"""Parts of contrastive and Siamese methods: losses, queues, prototypes and momentum encoders.
 
-Soft assignments of embeddings to learned prototypes, as SwAV, DINO and MSN make them.
-
-Stores of negatives for contrastive losses.
-
-InfoNCE, as pure functions of unnormalised embeddings. They compute in float32.
+The losses take unnormalized embeddings and compute in float32.
 """
 
 import warnings
@@ -25,19 +21,33 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def cosines(queries: Tensor, keys: Tensor) -> Tensor:
-    """(B, D) and (K, D) to (B, K). At a temperature of 0.02, bf16 would blur the logits."""
+    """Return cosine similarities (B, K), in float32 because bf16 is too coarse at a temperature of 0.02."""
     with torch.autocast(queries.device.type, enabled=False):
         return unit(queries) @ unit(keys).mT
 
 
 def batch_info_nce(queries: Tensor, keys: Tensor, temperature: float, first: int = 0) -> Tensor:
-    """Query `i` must pick key `first + i`. `keys` may be longer than `queries`: the rest are negatives."""
-    own = torch.arange(first, first + len(queries), device=queries.device)
-    return F.cross_entropy(cosines(queries, keys) / temperature, own)
+    """Compute InfoNCE where key `first + i` is the positive of query `i` and all other keys are negatives."""
+    positives = torch.arange(first, first + len(queries), device=queries.device)
+    return F.cross_entropy(cosines(queries, keys) / temperature, positives)
+
+
+def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    """Compute SimCLR's loss on two views (N, D), without synchronizing the host and the device.
+
+    The logits are in the order of lightly's `NTXentLoss`, so that both give the same bits. Call it outside autocast.
+    """
+    first, second, n = unit(first), unit(second), len(first)
+    pairs = ((first, first), (first, second), (second, first), (second, second))
+    aa, ab, ba, bb = (torch.einsum("nd,md->nm", x, y) / temperature for x, y in pairs)
+    # Drop the diagonals by reshaping. A boolean mask would make the host wait for the device.
+    aa, bb = (square.flatten()[1:].view(n - 1, n + 1)[:, :-1].reshape(n, n - 1) for square in (aa, bb))
+    logits = torch.cat([torch.cat([ab, aa], dim=1), torch.cat([ba, bb], dim=1)])
+    return F.cross_entropy(logits, torch.arange(n, device=first.device).repeat(2))
 
 
 def paired_info_nce(first: Tensor, second: Tensor, temperature: float, with_self: bool = False) -> Tensor:
-    """NT-Xent within each of G separate sets. `first` and `second` are (G, N, D), and equal places are pairs.
+    """Compute NT-Xent within each of G separate sets. `first` and `second` (G, N, D) hold the positive pairs.
 
     `with_self` leaves a vector's similarity to itself in the denominator.
     """
@@ -52,9 +62,9 @@ def paired_info_nce(first: Tensor, second: Tensor, temperature: float, with_self
 def positive_log_probability(
     queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float, excluded: Tensor | None = None
 ) -> Tensor:
-    """(B,): log of the probability that each query picks its own key before any of `negatives` (K, D).
+    """Return the log-softmax (B,) of each query's own key among `negatives` (K, D).
 
-    `excluded` (B, K) marks the negatives that do not count for a query.
+    `excluded` (B, K) masks the negatives that a query ignores.
     """
     others = cosines(queries, negatives)
     others = others if excluded is None else others.masked_fill(excluded, -torch.inf)
@@ -63,9 +73,9 @@ def positive_log_probability(
 
 
 class Queue(nn.Module):
-    """The latest `size` keys, at unit length. It starts with random ones.
+    """A ring buffer of `size` normalized keys, initialized at random.
 
-    With `owned`, it also knows which image each key came from.
+    With `owned`, it also stores the index of each key's image.
     """
 
     keys: Tensor
@@ -82,15 +92,15 @@ class Queue(nn.Module):
     def push(self, keys: Tensor, owners: Tensor | None = None) -> None:
         size = len(self.keys)
         keys = keys[-size:]
-        places = (self.position + torch.arange(len(keys), device=keys.device)) % size
-        self.keys.index_copy_(0, places, unit(keys))
+        indices = (self.position + torch.arange(len(keys), device=keys.device)) % size
+        self.keys.index_copy_(0, indices, unit(keys))
         if self.owners is not None and owners is not None:
-            self.owners.index_copy_(0, places, owners[-size:])
+            self.owners.index_copy_(0, indices, owners[-size:])
         self.position.add_(len(keys)).remainder_(size)
 
 
 class Held:
-    """Rows of a step's batch that wait for its end, so that no part of the batch sees another's."""
+    """Collects rows until the step ends, so that micro-batches do not see each other's keys."""
 
     def __init__(self) -> None:
         self._parts: list[Tensor] = []
@@ -104,28 +114,28 @@ class Held:
 
 
 def ascend(loss: Tensor) -> Tensor:
-    """Zero, with the gradient of `-loss`. Added to another loss, one backward pass serves both players."""
+    """Return zero with the gradient of `-loss`, so that one backward pass also trains an adversary."""
     return loss.detach() - loss
 
 
 class LearnedPrototypes(nn.Module):
-    """Embeddings (..., width) to their cosines (..., count) with each prototype."""
+    """Maps embeddings (..., width) to their cosine similarities (..., count) with the prototypes."""
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(count, width).uniform_(-(width**-0.5), width**-0.5))
 
     def forward(self, embeddings: Tensor, learning: Tensor | None = None) -> Tensor:
-        """While the scalar `learning` is false, the prototypes take no gradient."""
+        """The prototypes get no gradient while the scalar `learning` is false."""
         weight = self.weight if learning is None else torch.where(learning, self.weight, self.weight.detach())
         return cosines(embeddings, weight)
 
 
 @torch.no_grad()
 def sinkhorn(logits: Tensor, iterations: int, counted: Tensor | None = None) -> Tensor:
-    """(N, K): each row's softmax, rescaled by Sinkhorn-Knopp so that the K prototypes are used equally.
+    """Return soft assignments (N, K), balanced by Sinkhorn-Knopp so that all prototypes are used equally.
 
-    Only the rows that `counted` (N,) marks weigh in that balance. Logarithms keep any temperature finite.
+    Only the rows in the mask `counted` (N,) affect the balance. Working in log space avoids overflow.
     """
     weights = torch.zeros_like(logits[:, :1]) if counted is None else counted[:, None].float().log()
     for _ in range(iterations):
@@ -134,7 +144,7 @@ def sinkhorn(logits: Tensor, iterations: int, counted: Tensor | None = None) -> 
 
 
 def cross_view_entropy(targets: Tensor, logits: Tensor) -> Tensor:
-    """The mean cross-entropy from each view's `targets` (T, B, K) to every other view's `logits` (V, B, K).
+    """Compute the mean cross-entropy from each view's `targets` (T, B, K) to every other view's `logits` (V, B, K).
 
     The first T of the V views are those that gave the targets.
     """
@@ -144,9 +154,9 @@ def cross_view_entropy(targets: Tensor, logits: Tensor) -> Tensor:
 
 
 class Prototypes(nn.Module):
-    """`count` clusters in each domain, and the cluster of every source image."""
+    """K-means prototypes within each domain, with PCL's concentrations (Li et al., ICLR 2021)."""
 
-    centres: Tensor  # (n_domains, count, width), at unit length
+    centres: Tensor  # (n_domains, count, width), normalized
     temperatures: Tensor  # (n_domains, count): a looser cluster has a higher one
     assignments: Tensor  # (n_domains, images of the largest domain)
 
@@ -163,16 +173,16 @@ class Prototypes(nn.Module):
         # On several threads, scikit-learn adds partial sums in the order in which they finish.
         with threadpool_limits(1, "openmp"), warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # fewer distinct points than clusters
-            means = KMeans(count, init="random", n_init=5, max_iter=20, random_state=seed).fit(points)
-        sizes = np.bincount(means.labels_, minlength=count)
-        distances = np.linalg.norm(points - means.cluster_centers_[means.labels_], axis=1)
-        spread = np.bincount(means.labels_, distances, count) / np.maximum(sizes, 1) / np.log(sizes + 10)
+            kmeans = KMeans(count, init="random", n_init=5, max_iter=20, random_state=seed).fit(points)
+        sizes = np.bincount(kmeans.labels_, minlength=count)
+        distances = np.linalg.norm(points - kmeans.cluster_centers_[kmeans.labels_], axis=1)
+        spread = np.bincount(kmeans.labels_, distances, count) / np.maximum(sizes, 1) / np.log(sizes + 10)
         spread = np.where(sizes > 1, spread, spread.max())
         spread = np.maximum(spread.clip(*np.percentile(spread, [10, 90])), 1e-6)
-        self.centres[domain] = unit(torch.from_numpy(means.cluster_centers_))
+        self.centres[domain] = unit(torch.from_numpy(kmeans.cluster_centers_))
         self.temperatures[domain] = torch.from_numpy(mean_temperature * spread / spread.mean())
-        self.assignments[domain, : len(points)] = torch.from_numpy(means.labels_)
+        self.assignments[domain, : len(points)] = torch.from_numpy(kmeans.labels_)
 
     def logits(self, embeddings: Tensor, domains: Tensor) -> Tensor:
-        """(B, count), against the prototypes of each image's own domain."""
+        """Return logits (B, count) against the prototypes of each image's own domain."""
         return (unit(embeddings)[:, None] * self.centres[domains]).sum(dim=2) / self.temperatures[domains]

@@ -1,9 +1,3 @@
-"""A ViT whose patches are embedded by convolutions: Xiao et al., "Early Convolutions Help Transformers See Better",
-NeurIPS 2021. It learns much more than a plain ViT from a few thousand images.
-
-Departures: the last convolution has the ViT's width, so no 1 x 1 one follows it, and the MLPs are half as wide.
-"""
-
 from typing import Any
 
 import timm
@@ -11,11 +5,11 @@ import torch
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
-ARCHITECTURE = "udg_bench_vitc"  # timm has no such model
+ARCHITECTURE = "udg_bench_vitc"  # `EncoderSpec.architecture` of a ViT with a convolutional stem
 
 
 class ConvStem(nn.Sequential):
-    """Convolutions of 3 x 3 that each halve the side and double the channels, down to one position for each patch."""
+    """3 x 3 convolutions that each halve the resolution and double the channels, down to one token per patch."""
 
     def __init__(self, patch: int, width: int) -> None:
         stages = patch.bit_length() - 1
@@ -29,8 +23,8 @@ class ConvStem(nn.Sequential):
         super().__init__(*layers)
 
     def forward(self, images: Tensor) -> Tensor:
-        cells: Tensor = super().forward(images.contiguous(memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
-        return cells
+        features: Tensor = super().forward(images.contiguous(memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
+        return features
 
 
 class _StemEmbed(PatchEmbed):
@@ -40,6 +34,10 @@ class _StemEmbed(PatchEmbed):
 
 
 def conv_stem_vit(**arguments: Any) -> nn.Module:
-    """Takes the arguments of timm's ViT."""
+    """Build timm's ViT with a convolutional stem, which learns much more from a few thousand images.
+
+    From Xiao et al., "Early Convolutions Help Transformers See Better", NeurIPS 2021. Departures: the last
+    convolution has the ViT's width, so no 1 x 1 convolution follows it, and the MLPs are half as wide.
+    """
     model: nn.Module = timm.create_model("vit_tiny_patch16_224", embed_layer=_StemEmbed, **arguments)
     return model

@@ -17,7 +17,7 @@ from udg_bench.nn.patches import resample, sincos
 
 
 def xavier_init(module: nn.Module) -> None:
-    """How MAE and MoCo v3 initialise a transformer's linear layers."""
+    """Initialize a linear layer as MAE and MoCo v3 do."""
     if isinstance(module, nn.Linear):
         nn.init.xavier_uniform_(module.weight)
         if module.bias is not None:
@@ -25,7 +25,7 @@ def xavier_init(module: nn.Module) -> None:
 
 
 def transformer(width: int, depth: int, heads: int, mlp_ratio: float = 4.0, norm_eps: float = 1e-6) -> nn.Sequential:
-    """A ViT's blocks, with torch's initial weights."""
+    """Build ViT blocks with torch's default initialization."""
     norm: Any = partial(nn.LayerNorm, eps=norm_eps)
     return nn.Sequential(*(Block(width, heads, mlp_ratio, qkv_bias=True, norm_layer=norm) for _ in range(depth)))
 
@@ -52,9 +52,9 @@ class Decoder(nn.Module):
         self.apply(xavier_init)
 
     def features(self, tokens: Tensor, visible: Tensor, masked: Tensor) -> Tensor:
-        """(B, M, width): what the head turns into pixels."""
+        """Return the masked patches' features (B, M, width), before the pixel head."""
         prefix, seen = self.project(tokens).split([tokens.shape[1] - visible.shape[1], visible.shape[1]], dim=1)
-        # Attention ignores the order of tokens, so they need not be put back in reading order.
+        # Attention is permutation-equivariant, so the tokens need not be unshuffled.
         prefix = prefix + self.prefix_position
         seen = seen + F.embedding(visible, self.positions)
         tokens = torch.cat([prefix, seen, self.mask_token + F.embedding(masked, self.positions)], dim=1)
@@ -65,25 +65,25 @@ class Decoder(nn.Module):
         return features
 
     def forward(self, tokens: Tensor, visible: Tensor, masked: Tensor) -> Tensor:
-        """Tokens (B, prefix + V, D) and patch indices (B, V), (B, M) to pixels (B, M, 3 * patch * patch)."""
+        """Map tokens (B, prefix + V, D) and patch indices (B, V), (B, M) to pixels (B, M, 3 * patch * patch)."""
         pixels: Tensor = self.head(self.features(tokens, visible, masked))
         return pixels
 
 
 @dataclass(frozen=True)
 class StoredDecoder:
-    """A trained decoder that came with the initial weights. Copies of their encoder share it."""
+    """A pretrained decoder that came with the initial weights. Copies of the encoder share it."""
 
-    network: Decoder  # with the positions of the image size that it was trained at
-    sizes: dict[str, int]  # by the names of a masked autoencoder's settings
-    normalize_patches: bool  # what it was trained to predict
-    label: str  # `stored@` and a digest of all that it computes with
+    network: Decoder  # with position embeddings for its pretraining image size
+    sizes: dict[str, int]  # keyed by the names of MAE's settings
+    normalize_patches: bool  # whether it was trained on normalized patches
+    label: str  # `stored@` and a digest of its weights and configuration
 
     def __deepcopy__(self, memo: object) -> "StoredDecoder":
         return self
 
     def to_train(self, encoder: Encoder, normalize_patches: bool) -> Decoder:
-        """A copy for the encoder's image size. If it is to predict the other kind of pixels, its last layer is new."""
+        """Return a copy for the encoder's image size. The head is reinitialized if the pixel target differs."""
         decoder = copy.deepcopy(self.network)
         decoder.positions = resample(decoder.positions[None], 0, encoder.grid)[0].contiguous()
         if normalize_patches != self.normalize_patches:

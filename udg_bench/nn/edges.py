@@ -1,35 +1,33 @@
-"""Edge maps: Canny's, for a whole batch on its device, and a network that learns to draw its own."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_LOW, _HIGH = 0.1, 0.2  # scikit-image's thresholds, on Sobel's scale
-_REACH = 8  # how far a weak edge may lie from a strong one, in pixels along it. A fixed count needs no host read
+_CANNY_LOW, _CANNY_HIGH = 0.1, 0.2  # scikit-image's thresholds, on Sobel's scale
+_HYSTERESIS_STEPS = 8  # pixels that a strong edge grows along weak ones; a fixed count avoids a device sync
 
 
 def canny(images: Tensor, sigma: float) -> Tensor:
-    """(B, 3, S, S) in [0, 1] to (B, 1, S, S), where 1 is an edge."""
-    grey = images.mean(dim=1, keepdim=True)
+    """Return binary Canny edge maps (B, 1, S, S) of images (B, 3, S, S) in [0, 1]."""
+    gray = images.mean(dim=1, keepdim=True)
     radius = min(round(4 * sigma), images.shape[-1] - 1)
     kernel = torch.softmax(-0.5 * (torch.arange(-radius, radius + 1, device=images.device) / sigma) ** 2, dim=0)
-    smooth = F.conv2d(F.pad(grey, [radius] * 4, mode="reflect"), kernel.view(1, 1, -1, 1))
+    smooth = F.conv2d(F.pad(gray, [radius] * 4, mode="reflect"), kernel.view(1, 1, -1, 1))
     padded = F.pad(F.conv2d(smooth, kernel.view(1, 1, 1, -1)), [1] * 4, mode="replicate")
     across, down = padded[..., 2:] - padded[..., :-2], padded[..., 2:, :] - padded[..., :-2, :]
     dx = across[..., :-2, :] + 2 * across[..., 1:-1, :] + across[..., 2:, :]
     dy = down[..., :-2] + 2 * down[..., 1:-1] + down[..., 2:]
     strength = torch.hypot(dx, dy)
-    weak = F.pad((_is_ridge(strength, dx, dy) & (strength >= _LOW))[..., 1:-1, 1:-1], [1] * 4)
-    edges = weak & (strength >= _HIGH)
-    for _ in range(_REACH):
+    weak = F.pad((_is_local_maximum(strength, dx, dy) & (strength >= _CANNY_LOW))[..., 1:-1, 1:-1], [1] * 4)
+    edges = weak & (strength >= _CANNY_HIGH)
+    for _ in range(_HYSTERESIS_STEPS):
         wide = F.pad(edges, [1] * 4)
         wide = wide[..., :-2] | wide[..., 1:-1] | wide[..., 2:]
         edges = weak & (wide[..., :-2, :] | wide[..., 1:-1, :] | wide[..., 2:, :])
     return edges.float()
 
 
-def _is_ridge(strength: Tensor, dx: Tensor, dy: Tensor) -> Tensor:
-    """Whether a pixel is at least as strong as the points one step up and down its gradient."""
+def _is_local_maximum(strength: Tensor, dx: Tensor, dy: Tensor) -> Tensor:
+    """Non-maximum suppression: compare each pixel with its two neighbors along the gradient."""
     padded, side = F.pad(strength, [1] * 4), strength.shape[-1]
 
     def shifted(rows: int, columns: int) -> Tensor:
@@ -46,7 +44,7 @@ def _is_ridge(strength: Tensor, dx: Tensor, dy: Tensor) -> Tensor:
 
 
 class EdgeNetwork(nn.Module):
-    """HED's shape (Xie and Tu, 2015): VGG stages whose side outputs are fused. At width 64, five stages are VGG-16."""
+    """HED (Xie and Tu, 2015): VGG stages with fused side outputs. Five stages of width 64 are VGG-16."""
 
     def __init__(self, width: int, stages: int) -> None:
         super().__init__()
@@ -62,7 +60,7 @@ class EdgeNetwork(nn.Module):
         self.fuse = nn.Conv2d(stages, 1, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        """(B, 3, S, S) to (B, 1, S, S), both in [0, 1]."""
+        """Map images (B, 3, S, S) to edge maps (B, 1, S, S), both in [0, 1]."""
         features, maps = (2 * images - 1).contiguous(memory_format=torch.channels_last), []
         for stage, side in zip(self.stages, self.sides, strict=True):
             features = stage(features)

@@ -1,4 +1,4 @@
-"""The encoder: a backbone with its normalisation and pooling. It is what gets scored."""
+"""The encoder: a backbone with its normalization and pooling. Methods train it, and evaluators score it."""
 
 import hashlib
 import json
@@ -23,40 +23,41 @@ from torch.nn import functional as F
 from udg_bench.data.images import as_rgb, resize
 from udg_bench.errors import UserError, describe
 from udg_bench.hashing import digest
-from udg_bench.nn import conv_stem, transformers_backbone
+from udg_bench.nn.backbones import TRANSFORMERS, TransformersBackbone
+from udg_bench.nn.conv_stem import ARCHITECTURE, conv_stem_vit
 from udg_bench.nn.information import mlp
-from udg_bench.nn.patches import blanked, chosen_patches, interpolate, rows_of
+from udg_bench.nn.patches import interpolate, patchify, rows_of, zero_masked_patches
 
-# A file has the lowest version that can hold it.
+# An encoder is saved in the lowest format version that supports it.
 ENCODER_VERSION, _PROJECTED_VERSION, _TRANSFORMERS_VERSION = 1, 2, 3
 _SPEC_KEY, _SEEN_KEY = "udg_bench", "udg_bench_seen"  # in the metadata of a safetensors file
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """All that is needed, beside the weights, to compute the same features again."""
+    """Everything but the weights that determines an encoder's features. The field names are part of cache keys."""
 
-    name: str  # what tables call the backbone
-    architecture: str  # timm's name for it, or the `ARCHITECTURE` of `conv_stem` or `transformers_backbone`
-    arguments: dict[str, Any]  # for timm.create_model
+    name: str  # the backbone's name in tables
+    architecture: str  # a timm model name, unless `has_conv_stem` or `is_transformers`
+    arguments: dict[str, Any]  # keyword arguments of timm.create_model
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    norm_eps: float | None = None  # of a ViT's LayerNorms, where it is not timm's
+    norm_eps: float | None = None  # a ViT's LayerNorm epsilon, if not timm's default
 
     @property
     def pooling(self) -> str:
-        """`mean` or `token`; for a few models `attention`, or another of timm's words."""
+        """Return `mean`, `token`, `attention`, or another of timm's `global_pool` values."""
         pooling = str(self.arguments.get("global_pool", "avg"))
         return {"avg": "mean", "map": "attention"}.get(pooling, pooling)
 
     @property
     def has_conv_stem(self) -> bool:
-        return self.architecture == conv_stem.ARCHITECTURE
+        return self.architecture == ARCHITECTURE
 
     @property
     def is_transformers(self) -> bool:
-        return self.architecture == transformers_backbone.ARCHITECTURE
+        return self.architecture == TRANSFORMERS
 
     @property
     def format_version(self) -> int:
@@ -72,7 +73,7 @@ class EncoderSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectedSpec(EncoderSpec):
-    """Of an encoder that ends in a two-layer projection head."""
+    """The spec of an encoder that ends in a two-layer projection head."""
 
     hidden_width: int
     output_width: int
@@ -80,9 +81,9 @@ class ProjectedSpec(EncoderSpec):
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, and afterwards each part's own mode again."""
+    """Switch to eval mode, and restore each submodule's mode afterwards."""
     modes = [(module, module.training) for module in model.modules()]
-    model.train().eval()  # LeViT and its kin cache values in evaluation mode, until `train` is called
+    model.train().eval()  # models such as LeViT cache values in eval mode until `train` is called
     try:
         yield
     finally:
@@ -92,30 +93,34 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def _create_backbone(spec: EncoderSpec) -> Any:
     if spec.is_transformers:
-        return transformers_backbone.TransformersBackbone(**spec.arguments)
+        return TransformersBackbone(**spec.arguments)
     arguments = dict(spec.arguments)
     if spec.norm_eps is not None:
         arguments["norm_layer"] = partial(nn.LayerNorm, eps=spec.norm_eps)
-    create: Any = conv_stem.conv_stem_vit if spec.has_conv_stem else partial(timm.create_model, spec.architecture)
+    create: Any = conv_stem_vit if spec.has_conv_stem else partial(timm.create_model, spec.architecture)
     backbone = create(num_classes=0, **arguments)
-    backbone.pretrained_cfg = backbone.pretrained_cfg | {"mean": spec.mean, "std": spec.std}  # not the architecture's
+    backbone.pretrained_cfg = backbone.pretrained_cfg | {"mean": spec.mean, "std": spec.std}
     return backbone
 
 
 class Encoder(nn.Module):
-    """Maps images (B, 3, image_size, image_size) in [0, 1] to features (B, width)."""
+    """Maps images (B, 3, image_size, image_size) in [0, 1] to features (B, width).
+
+    For a timm backbone, `timm.create_model(spec.architecture, num_classes=0, **spec.arguments)` loads `weights()`.
+    It gives the same features of images normalized by `spec.mean` and `spec.std`, unless `spec.norm_eps` is set.
+    """
 
     mean: Tensor
     std: Tensor
-    seen: str | None = None  # which images the weights were pretrained on, where known. No part of the identity.
-    stored_decoder: Any = None  # the `StoredDecoder` that imported weights came with. It is never saved.
+    seen: str | None = None  # the serialized list of pretraining images, if known; not part of the identity
+    stored_decoder: Any = None  # the `StoredDecoder` of the initial weights, which is never saved
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec = spec
         backbone = _create_backbone(spec)
         self.backbone = backbone
-        self.width: int = backbone.head_hidden_size  # after the layers that widen the pooled features, as in MobileNet
+        self.width: int = backbone.head_hidden_size  # includes layers after the pooling, as in MobileNet
         self.image_size = spec.image_size
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
@@ -123,14 +128,14 @@ class Encoder(nn.Module):
             self.end_with(mlp(self.width, spec.hidden_width, spec.output_width))
 
     def end_with(self, head: nn.Sequential) -> None:
-        """Make the output of an `mlp` the features. The backbone holds it, so that it is among the weights."""
+        """Append an `mlp` projection head. It is attached to the backbone, so that `weights()` includes it."""
         self.backbone.scored_projection = head
         self.width, hidden = cast(nn.Linear, head[-1]).weight.shape
         self.spec = ProjectedSpec(**{**vars(self.spec), "hidden_width": hidden, "output_width": self.width})
 
     @property
     def is_vit(self) -> bool:
-        """Whether it is a plain ViT, or one on our convolutional stem. Swin and timm's hybrids are not."""
+        """True for a plain ViT, with or without our convolutional stem. False for Swin and timm's hybrids."""
         return isinstance(self.backbone, VisionTransformer) and isinstance(self.backbone.patch_embed, PatchEmbed)
 
     @property
@@ -139,33 +144,33 @@ class Encoder(nn.Module):
 
     @property
     def heads(self) -> int:
-        """Of a ViT's attention, or 0 if its blocks do not say."""
+        """The number of attention heads of a ViT, or 0 if its blocks do not expose it."""
         layers = self.backbone.blocks[0].modules()
         return next((int(layer.num_heads) for layer in layers if hasattr(layer, "num_heads")), 0)
 
     @property
     def grid(self) -> int:
-        """Patches along one side."""
+        """The number of patches along one side."""
         return self.image_size // self.patch_size
 
     def normalize(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
-        """Also takes square images of another size; for a ViT, any multiple of the patch size."""
+        """Compute features. Other square sizes work too: for a ViT, any multiple of the patch size."""
         features = self.pooled(images)
         return self.backbone.scored_projection(features) if isinstance(self.spec, ProjectedSpec) else features
 
     def pooled(self, images: Tensor) -> Tensor:
-        """The backbone's features, before any projection."""
+        """Compute the backbone's features, before any projection head."""
         backbone, images = self.backbone, self.normalize(images)
-        own_size = images.shape[2:] == (self.image_size, self.image_size)
-        if not own_size and not self.is_vit and "img_size" in self.spec.arguments:
+        is_native_size = images.shape[2:] == (self.image_size, self.image_size)
+        if not is_native_size and not self.is_vit and "img_size" in self.spec.arguments:
             raise UserError(
                 f"{self.spec.name} is built for one image size, {self.image_size}, and cannot take views of "
                 f"{images.shape[2]} x {images.shape[3]}. Choose a plain ViT or a convolutional network."
             )
-        if own_size or not self.is_vit:
+        if is_native_size or not self.is_vit:
             features: Tensor = backbone(images)
             return features
         prefix, positions = self._prefix_and_positions(images)
@@ -175,30 +180,30 @@ class Encoder(nn.Module):
         return pooled
 
     def embed(self, images: Tensor | Image.Image | Sequence[Image.Image]) -> Tensor:
-        """Features (B, width) as evaluators see them: float32, in evaluation mode.
+        """Compute features (B, width) as evaluators do: in float32, in eval mode and without gradients.
 
-        Takes uint8 too, and PIL images of any size and mode. One PIL image is a batch of one.
+        `images` is a float or uint8 tensor, or one or more PIL images of any size and mode.
         """
         if not isinstance(images, Tensor):
-            images = _pixels([images] if isinstance(images, Image.Image) else images, self.image_size)
+            images = _pil_to_tensor([images] if isinstance(images, Image.Image) else images, self.image_size)
         if images.ndim != 4 or tuple(images.shape[1:]) != (3, self.image_size, self.image_size):
             raise UserError(f"Images must be (B, 3, {self.image_size}, {self.image_size}), not {tuple(images.shape)}.")
         images = images.to(self.mean.device)
         if images.dtype == torch.uint8:
             images = images / 255
         elif len(images) and (images.min() < -0.25 or images.max() > 1.25):  # bicubic resizing overshoots a little
-            raise UserError("Images must be uint8, or floats in [0, 1]; the encoder normalises them itself.")
+            raise UserError("Images must be uint8, or floats in [0, 1]; the encoder normalizes them itself.")
         with evaluating(self), torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             features: Tensor = self(images.float())
         return features
 
     def patches(self, images: Tensor, chosen: Tensor) -> Tensor:
-        """(B, M, 3 * patch * patch): the normalised pixels of the patches that `chosen` (B, M) lists."""
-        patches: Tensor = chosen_patches(images, chosen, self.patch_size).unflatten(2, (3, -1))
+        """Return the normalized pixels (B, M, 3 * patch * patch) of the patches with indices `chosen` (B, M)."""
+        patches: Tensor = rows_of(patchify(images, self.patch_size), chosen).unflatten(2, (3, -1))
         return patches.sub_(self.mean.view(3, 1)).div_(self.std.view(3, 1)).flatten(2)
 
     def _prefix_and_positions(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """A ViT's class and register tokens (prefix, width), and the positions (patches, width) of these images."""
+        """Return a ViT's class and register tokens, and its position embeddings at these images' size."""
         height, side = images.shape[2:]
         if height != side or side % self.patch_size:
             raise UserError(
@@ -206,18 +211,19 @@ class Encoder(nn.Module):
                 f"{self.patch_size}, not {height} x {side}."
             )
         vit, grid = self.backbone, (self.grid, self.grid) if self.backbone.dynamic_img_size else (self.grid**2,)
-        # For patches of zeros, timm gives the prefix tokens and the positions alone, however the model keeps them.
+        # On all-zero patches, timm returns just the prefix tokens and positions, however the model stores them.
         prefix, positions = vit._pos_embed(images.new_zeros(1, *grid, self.width))[0].tensor_split(
             [vit.num_prefix_tokens]
         )
         return prefix, positions if side == self.image_size else interpolate(positions, side // self.patch_size)
 
     def embed_visible(self, images: Tensor, visible: Tensor) -> Tensor:
-        """What a ViT's first block takes (B, prefix + V, width), for the patches that `visible` (B, V) lists."""
+        """Embed the patches with indices `visible` (B, V) as the first block's input (B, prefix + V, width)."""
         vit, (prefix, positions) = self.backbone, self._prefix_and_positions(images)
         project = vit.patch_embed.proj
-        if self.spec.has_conv_stem:  # its filters reach into neighbouring patches, so hidden ones must be gone first
-            tokens = rows_of(project(blanked(self.normalize(images), visible, self.patch_size)).flatten(2).mT, visible)
+        if self.spec.has_conv_stem:  # its filters overlap neighboring patches, so masked ones are zeroed first
+            zeroed = zero_masked_patches(self.normalize(images), visible, self.patch_size)
+            tokens = rows_of(project(zeroed).flatten(2).mT, visible)
         else:
             tokens = F.linear(self.patches(images, visible), project.weight.flatten(1), project.bias)
         tokens = vit.patch_embed.norm(tokens)
@@ -230,15 +236,15 @@ class Encoder(nn.Module):
         return normed
 
     def encode_visible(self, images: Tensor, visible: Tensor) -> Tensor:
-        """A ViT's tokens (B, prefix + V, width) from only the patches that `visible` (B, V) lists."""
+        """Encode only the patches with indices `visible` (B, V) into tokens (B, prefix + V, width)."""
         return self.final_norm(self.backbone.blocks(self.embed_visible(images, visible)))
 
     def weights(self) -> dict[str, Tensor]:
-        """The backbone's tensors under timm's names."""
+        """Return the backbone's state dict on the CPU."""
         return {name: tensor.cpu().contiguous() for name, tensor in self.backbone.state_dict().items()}
 
     def sha256(self) -> str:
-        """Of the weights."""
+        """Return the SHA-256 of the weights."""
         hasher = hashlib.sha256()
         for name, tensor in sorted(self.weights().items()):
             hasher.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
@@ -246,7 +252,7 @@ class Encoder(nn.Module):
         return hasher.hexdigest()
 
     def identity(self) -> str:
-        """Of all that determines the features."""
+        """Return a digest of the weights and the spec, which together determine the features."""
         return digest([self.sha256(), self.spec])
 
     def save(self, path: Path) -> None:
@@ -255,7 +261,7 @@ class Encoder(nn.Module):
             metadata[_SEEN_KEY] = self.seen
         # safetensors refuses tensors that share memory, as those of CoaT's shared layers do.
         content = save({name: value.clone() for name, value in self.weights().items()}, metadata=metadata)
-        # It also writes the metadata in a random order, and one encoder should give one file.
+        # It also orders the metadata at random. Rewrite the header so that the file is reproducible.
         end = 8 + int.from_bytes(content[:8], "little")
         header = json.dumps(json.loads(content[8:end]) | {"__metadata__": metadata}).encode()
         header += b" " * (-len(header) % 8)
@@ -271,14 +277,14 @@ class Encoder(nn.Module):
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
         if spec.is_transformers and tensors.keys() != encoder.backbone.state_dict().keys():
-            tensors = encoder.backbone.with_present_names(tensors)
+            tensors = encoder.backbone.rename_keys(tensors)
         encoder.backbone.load_state_dict(tensors)
         encoder.seen = saved_seen(path)
         return encoder.eval()
 
 
-def _pixels(images: Sequence[Image.Image], size: int) -> Tensor:
-    """(B, 3, size, size), as the harness decodes files."""
+def _pil_to_tensor(images: Sequence[Image.Image], size: int) -> Tensor:
+    """Convert PIL images to uint8 (B, 3, size, size), the way image files are decoded."""
     if not isinstance(images, Sequence) or not all(isinstance(image, Image.Image) for image in images):
         raise UserError(
             f"Images must be a tensor, a PIL image or a list of PIL images, not this {type(images).__name__}."
@@ -290,14 +296,14 @@ def _pixels(images: Sequence[Image.Image], size: int) -> Tensor:
 
 
 def saved_seen(path: Path) -> str | None:
-    """`Encoder.seen` of the encoder in a safetensors file."""
+    """Read `Encoder.seen` from a safetensors file."""
     with safe_open(path, "pt") as file:
         seen: str | None = (file.metadata() or {}).get(_SEEN_KEY)
     return seen
 
 
 def saved_spec(path: Path) -> EncoderSpec | None:
-    """The description in a safetensors file, if `Encoder.save` wrote it."""
+    """Read the spec from a safetensors file, or return None if `Encoder.save` did not write the file."""
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_SPEC_KEY)

@@ -1,4 +1,4 @@
-"""Small networks that measure what images and features tell about each other and about the domain."""
+"""Networks and transforms for auxiliary tasks: mutual information, edge maps and homographies."""
 
 import torch
 from torch import Tensor, nn
@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 class AveragePool(nn.Module):
-    """torch's adaptive average pooling, which on Apple's GPU takes only sizes that `side` divides."""
+    """Adaptive average pooling that also works on MPS, where torch's needs sizes that `side` divides."""
 
     def __init__(self, side: int) -> None:
         super().__init__()
@@ -16,13 +16,13 @@ class AveragePool(nn.Module):
         return self.by_products(maps) if maps.is_mps else F.adaptive_avg_pool2d(maps, self.side)
 
     def by_products(self, maps: Tensor) -> Tensor:
-        """The same averages, with weights that the CPU works out."""
+        """Pool by matrix multiplication, with weights computed on the CPU."""
         rows, columns = (F.adaptive_avg_pool1d(torch.eye(size), self.side).to(maps) for size in maps.shape[2:])
         return rows.T @ maps @ columns
 
 
 class SmallConvNet(nn.Module):
-    """Images in [0, 1] to (B, width), independently of each other and of the encoder."""
+    """Maps images in [0, 1] to features (B, width), without batch statistics."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 def reverse_gradient(features: Tensor) -> Tensor:
-    """The same values, with the gradient's sign changed."""
+    """Return the same values with the gradient negated."""
     return 2 * features.detach() - features
 
 
@@ -60,11 +60,11 @@ class InformationConstraints(nn.Module):
         self.critic = mlp(hidden + width, hidden, 1)
 
     def domain_loss(self, features: Tensor, domains: Tensor) -> Tensor:
-        """The classifier descends it and the encoder ascends it, which hides the domain."""
+        """Compute the adversarial loss, which the classifier minimizes and the encoder maximizes."""
         return F.cross_entropy(self.domain_classifier(reverse_gradient(features)).float(), domains)
 
     def information(self, summary: Tensor, other: Tensor, features: Tensor) -> Tensor:
-        """Deep InfoMax's Jensen-Shannon bound, from the summaries of the features' own images and of others."""
+        """Compute Deep InfoMax's Jensen-Shannon bound. `summary` is paired with `features`, and `other` is not."""
         paired = self.critic(torch.cat([summary, features], dim=1)).float()
         unpaired = self.critic(torch.cat([other, features], dim=1)).float()
         bound: Tensor = -F.softplus(-paired).mean() - F.softplus(unpaired).mean()

@@ -1,5 +1,3 @@
-"""A transformer's last block, computed only for the tokens whose outputs are used."""
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +11,7 @@ from udg_bench.nn.encoder import Encoder
 
 
 def outputs_at(block: Any, tokens: Tensor, wanted: slice) -> Tensor:
-    """`block(tokens)[:, wanted]` for a plain block. The other tokens supply only keys and values."""
+    """Compute `block(tokens)[:, wanted]` for a standard block. Other tokens only supply keys and values."""
     attention, width = block.attn, tokens.shape[2]
     weights, biases = attention.qkv.weight.tensor_split([width]), attention.qkv.bias.tensor_split([width])
     normed = block.norm1(tokens)
@@ -26,8 +24,8 @@ def outputs_at(block: Any, tokens: Tensor, wanted: slice) -> Tensor:
     return outputs
 
 
-def _is_plain(block: Any) -> bool:
-    """Whether it is timm's usual block, without random drops, and with an attention of two linear layers alone."""
+def _is_standard_block(block: Any) -> bool:
+    """Return whether this is timm's default block, with no dropout and no extra attention layers."""
     if type(block) is not Block or type(block.attn) is not Attention or block.attn.qkv.bias is None:
         return False
     others = [layer for name, layer in block.attn.named_children() if name not in ("qkv", "proj")]
@@ -35,7 +33,7 @@ def _is_plain(block: Any) -> bool:
     return all(isinstance(layer, nn.Identity) or (isinstance(layer, nn.Dropout) and not layer.p) for layer in others)
 
 
-class _ClassToken(nn.Module):
+class _ClassTokenBlock(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
@@ -46,17 +44,17 @@ class _ClassToken(nn.Module):
 
 @contextmanager
 def class_token_only(encoder: Encoder) -> Iterator[None]:
-    """Meanwhile, a ViT that pools by its class token leaves the patches out of its last block.
+    """Skip the patch tokens in the last block of a ViT that pools by its class token.
 
-    A user's own module runs as it is, since it may have hooks that read or change those outputs.
+    A user's module is left alone, because its hooks may read or change those outputs.
     """
     vit = encoder.backbone
-    is_timms_vit = type(encoder) is Encoder and type(vit) is VisionTransformer
-    if not (is_timms_vit and vit.global_pool == "token" and _is_plain(vit.blocks[-1])):
+    is_timm_vit = type(encoder) is Encoder and type(vit) is VisionTransformer
+    if not (is_timm_vit and vit.global_pool == "token" and _is_standard_block(vit.blocks[-1])):
         yield
         return
     last = vit.blocks[-1]
-    vit.blocks[-1] = _ClassToken(last)
+    vit.blocks[-1] = _ClassTokenBlock(last)
     try:
         yield
     finally:

@@ -1,5 +1,3 @@
-"""A slowly moving copy of a network, which supplies the keys or targets of Siamese methods."""
-
 import copy
 import math
 
@@ -11,7 +9,7 @@ from udg_bench.errors import JobError
 
 
 class MomentumCopy(nn.Module):
-    """A copy of some modules run in sequence. It takes no gradient."""
+    """An exponential moving average of some modules, run in sequence and without gradients."""
 
     def __init__(self, *online: nn.Module) -> None:
         super().__init__()
@@ -31,5 +29,5 @@ class MomentumCopy(nn.Module):
 
 
 def rising(momentum: float, progress: float) -> float:
-    """From `momentum` to 1 along half a cosine."""
+    """Increase `momentum` to 1 on a cosine schedule."""
     return 1 - (1 - momentum) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,7 +1,4 @@
-"""Cutting images into patches, and choosing which the encoder sees.
-
-Position embeddings of a square grid of patches.
-"""
+"""Patches of a ViT: position embeddings, patchifying and masking."""
 
 import math
 
@@ -13,7 +10,7 @@ from udg_bench.errors import UserError
 
 
 def sincos(grid: int, width: int) -> Tensor:
-    """(grid * grid, width): sines and cosines of the row and the column, as in MAE and MoCo v3."""
+    """Return the 2D sine-cosine position embeddings (grid * grid, width) of MAE and MoCo v3."""
     quarter = math.ceil(width / 4)
     angles = torch.arange(grid)[:, None] * 10000.0 ** (-torch.arange(quarter) / quarter)
     line = torch.cat([angles.sin(), angles.cos()], dim=1)  # (grid, width / 2)
@@ -21,35 +18,39 @@ def sincos(grid: int, width: int) -> Tensor:
 
 
 def interpolate(positions: Tensor, grid: int) -> Tensor:
-    """(old * old, D) to (grid * grid, D), bicubically.
+    """Resize position embeddings (old * old, D) to (grid * grid, D) bicubically, during training.
 
-    It is a product of matrices, because the gradient of `F.interpolate` is not deterministic on a GPU.
+    This is a matrix product because the gradient of `F.interpolate` is not deterministic on a GPU.
     """
     old = math.isqrt(len(positions))
-    line = F.interpolate(torch.eye(old)[None, None], size=(grid, old), mode="bicubic")[0, 0]  # (grid, old)
+    identity = torch.eye(old, device=positions.device)
+    line = F.interpolate(identity[None, None], size=(grid, old), mode="bicubic")[0, 0]  # (grid, old)
     return torch.kron(line, line).to(positions) @ positions
 
 
 def resample(positions: Tensor, n_prefix: int, grid: int, antialias: bool = False) -> Tensor:
-    """(1, n_prefix + old * old, D) to another grid. The class token's position is untouched."""
+    """Resize loaded position embeddings (1, n_prefix + old * old, D) to another grid, keeping the prefix.
+
+    timm resamples with antialiasing, and transformers without.
+    """
     prefix, patches = positions[:, :n_prefix], positions[:, n_prefix:]
     old = math.isqrt(patches.shape[1])
     if old == grid or old * old != patches.shape[1]:
         return positions
     plane = patches.float().unflatten(1, (old, old)).permute(0, 3, 1, 2)
-    plane = F.interpolate(plane, size=(grid, grid), mode="bicubic", antialias=antialias)  # as DINO and transformers do
+    plane = F.interpolate(plane, size=(grid, grid), mode="bicubic", antialias=antialias)
     return torch.cat([prefix.float(), plane.flatten(2).mT], dim=1)
 
 
 def patchify(images: Tensor, patch: int) -> Tensor:
-    """(B, 3, H, W) to (B, patches in reading order, 3 * patch * patch)."""
+    """Split images (B, 3, H, W) into patches (B, N, 3 * patch * patch) in row-major order."""
     batch, channels, height, width = images.shape
     tiles = images.reshape(batch, channels, height // patch, patch, width // patch, patch)
     return tiles.permute(0, 2, 4, 1, 3, 5).reshape(batch, -1, channels * patch * patch)
 
 
 def unpatchify(patches: Tensor, patch: int) -> Tensor:
-    """The inverse of `patchify`, for square images."""
+    """Invert `patchify` for square images."""
     grid = math.isqrt(patches.shape[1])
     tiles = patches.reshape(-1, grid, grid, 3, patch, patch)
     return tiles.permute(0, 3, 1, 4, 2, 5).reshape(-1, 3, grid * patch, grid * patch)
@@ -66,24 +67,19 @@ def count_visible(n_patches: int, mask_ratio: float, key: str = "mask_ratio") ->
 
 
 def random_mask(noise: Tensor, n_visible: int) -> tuple[Tensor, Tensor]:
-    """From uniform noise (B, patches), the indices of the visible patches and of the masked ones."""
+    """Turn uniform noise (B, N) into the indices of the visible and the masked patches."""
     order = noise.argsort(dim=1)
     return order[:, :n_visible], order[:, n_visible:]
 
 
 def rows_of(tokens: Tensor, chosen: Tensor) -> Tensor:
-    """From (B, patches, D), the (B, M, D) that `chosen` (B, M) lists."""
+    """Select tokens (B, M, D) from (B, N, D) by the indices `chosen` (B, M)."""
     rows = chosen + tokens.shape[1] * torch.arange(len(chosen), device=chosen.device)[:, None]
-    return F.embedding(rows, tokens.flatten(0, 1))  # it copies whole rows, which `gather` does not
+    return F.embedding(rows, tokens.flatten(0, 1))  # copies whole rows, unlike `gather`
 
 
-def chosen_patches(images: Tensor, chosen: Tensor, patch: int) -> Tensor:
-    """(B, M, 3 * patch * patch): the patches that `chosen` (B, M) lists."""
-    return rows_of(patchify(images, patch), chosen)
-
-
-def blanked(images: Tensor, visible: Tensor, patch: int) -> Tensor:
-    """Square images with zeros in place of every patch that `visible` (B, V) does not list."""
+def zero_masked_patches(images: Tensor, visible: Tensor, patch: int) -> Tensor:
+    """Zero every patch of square images that is not among the indices `visible` (B, V)."""
     grid = images.shape[-1] // patch
     shown = visible.new_zeros(len(images), grid**2, dtype=torch.bool).scatter_(1, visible, True)
     pixels = shown.view(-1, 1, grid, 1, grid, 1).expand(-1, -1, -1, patch, -1, patch)

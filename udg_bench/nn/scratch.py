@@ -1,5 +1,3 @@
-"""Encoders with random weights."""
-
 import torch
 from torch import nn
 
@@ -14,10 +12,10 @@ _TIMM_ERRORS = (AssertionError, TypeError, ValueError, RuntimeError, ZeroDivisio
 
 
 def random_encoder(spec: EncoderSpec, seed: int) -> Encoder:
-    """The seed alone fixes the weights. A plain ViT is initialised as MAE's is; any other model as timm does."""
+    """Build an encoder with seeded random weights: MAE's initialization for a plain ViT, otherwise timm's."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        encoder = build(spec)
+        encoder = build_encoder(spec)
         if encoder.is_vit:
             vit = encoder.backbone
             vit.blocks.apply(xavier_init)
@@ -31,14 +29,14 @@ def random_encoder(spec: EncoderSpec, seed: int) -> Encoder:
     return encoder
 
 
-def build(spec: EncoderSpec) -> Encoder:
-    """`Encoder(spec)`, or a message that says why there is none."""
+def build_encoder(spec: EncoderSpec) -> Encoder:
+    """Build an encoder, turning timm's errors into a `UserError`."""
     try:
         encoder = Encoder(spec)
     except _TIMM_ERRORS as error:
         if is_plain_vit(spec.name) or spec.image_size == native_size(spec.name):
             raise UserError(f"Cannot build the backbone {spec.name} with these settings: {describe(error)}") from None
-        raise _wrong_size(spec, error) from None
+        raise _image_size_error(spec, error) from None
     patch = encoder.patch_size if encoder.is_vit else 1
     if spec.image_size % patch:
         raise UserError(
@@ -49,20 +47,20 @@ def build(spec: EncoderSpec) -> Encoder:
 
 
 def _check_forward(encoder: Encoder) -> None:
-    """Only a forward pass shows which image sizes a model takes."""
+    """Run a forward pass, the only way to learn whether a model accepts the image size."""
     spec = encoder.spec
     try:
         features = encoder.embed(torch.zeros(1, 3, spec.image_size, spec.image_size))
     except _TIMM_ERRORS as error:
-        raise _wrong_size(spec, error) from None
+        raise _image_size_error(spec, error) from None
     if features.shape != (1, encoder.width):
         raise UserError(
             f"The backbone {spec.name} gives {tuple(features.shape[1:])} for an image, not {encoder.width} features."
         )
-    encoder.train()  # drops what timm cached from these weights in evaluation mode
+    encoder.train()  # clears what timm cached in eval mode
 
 
-def _wrong_size(spec: EncoderSpec, error: Exception) -> UserError:
+def _image_size_error(spec: EncoderSpec, error: Exception) -> UserError:
     return UserError(
         f"The backbone {spec.name} cannot take images of {spec.image_size} pixels ({describe(error)}). "
         f"It was made for {native_size(spec.name)}: add --set backbone.image_size={native_size(spec.name)}."

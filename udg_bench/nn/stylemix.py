@@ -1,10 +1,6 @@
-"""The ways of mixing other domains into an image that DiMAE's Tables 5 and 6 compare.
+"""Style augmentations on Fourier amplitudes: DiMAE's style mix and its ablations, and BSS's swap.
 
-All take images (B, 3, H, W) in consecutive groups of one image per domain, and lambda and mu
-(B, n_domains) as `style_mix` does. The paper names the alternatives to CP-StyleMix without
-defining their weights; here they all use its lambda and mu.
-
-Changing an image's style through its Fourier amplitude: DiMAE's mix (Eqs. 1 and 2), and BSS's swap.
+Batches are ordered as `Batch` orders them: consecutive groups with one image per domain.
 """
 
 from collections.abc import Callable
@@ -14,23 +10,47 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from udg_bench.errors import UserError
+
+Mix = Literal["cp-stylemix", "cp-stylecut", "style-transfer", "mixup", "cutmix", "none"]
+Rand = Callable[..., Tensor]  # rand(*shape) returns uniform noise (B, *shape)
 _TINY = 1e-18  # its square is still a normal float32
 
 
+def random_style_mix(images: Tensor, n_domains: int, rand: Rand, max_lambda: float = 1.0) -> Tensor:
+    """Return the images with the styles of the other source domains mixed in (DiMAE's CP-StyleMix).
+
+    In a method's `prepare`: `style_mix(batch.views[0], self.run.n_domains, batch.rand)`.
+
+    Args:
+        images: Floats (B, 3, H, W) in [0, 1], where image `i` is from domain `i % n_domains`.
+        n_domains: The number of source domains.
+        rand: The source of randomness. `rand(k)` returns uniform noise (B, k).
+        max_lambda: The mixing strength is uniform in [0, max_lambda]. 0 leaves the images unchanged.
+    """
+    if n_domains < 2 or len(images) % n_domains:
+        raise UserError(
+            "style_mix needs at least 2 domains, with equally many images of each. "
+            f"It got {len(images)} images and n_domains={n_domains}."
+        )
+    if not 0 <= max_lambda <= 1:
+        raise UserError(f"style_mix needs max_lambda between 0 and 1, not {max_lambda}.")
+    return mix_amplitudes(images, max_lambda * rand(n_domains), other_domain_weights(rand(n_domains)))
+
+
 def other_domain_weights(noise: Tensor) -> Tensor:
-    """Eq. 2's mu from uniform noise (B, n_domains): flat Dirichlet, and 0 for an image's own domain."""
+    """Turn uniform noise (B, n_domains) into Eq. 2's mu: flat Dirichlet, and 0 for an image's own domain."""
     n_domains = noise.shape[1]
     others = 1 - torch.eye(n_domains, device=noise.device).repeat(len(noise) // n_domains, 1)
     exponential = (-torch.log1p(-noise)).clamp(min=1e-12) * others
     return exponential / exponential.sum(dim=1, keepdim=True)
 
 
-def style_mix(images: Tensor, lam: Tensor, mu: Tensor) -> Tensor:
-    """Mix into each image the Fourier amplitudes of its group's images from the other domains.
+def mix_amplitudes(images: Tensor, lam: Tensor, mu: Tensor) -> Tensor:
+    """Mix into each image the Fourier amplitudes of the other images in its group (DiMAE's Eqs. 1 and 2).
 
-    `images` is (B, 3, H, W) float32, in consecutive groups of one image per domain. `lam` and `mu`
-    are (B, n_domains). Every view v_i of Eq. 1 has the phase of x, and the inverse transform is
-    linear, so Eq. 2's sum of views is one inverse transform of the amplitude
+    `lam` and `mu` are (B, n_domains). Every view v_i of Eq. 1 has the phase of x, and the inverse
+    transform is linear, so Eq. 2's sum of views is one inverse transform of the amplitude
 
         (1 - sum_i mu_i lam_i) A(x) + sum_i mu_i lam_i A(aux_i).
     """
@@ -42,8 +62,11 @@ def style_mix(images: Tensor, lam: Tensor, mu: Tensor) -> Tensor:
     return _with_amplitude(spectrum, amplitude, mixed, images.shape[-2:])
 
 
+style_mix = mix_amplitudes
+
+
 def swap_low_frequencies(images: Tensor, donor: Tensor, area: float) -> Tensor:
-    """Give all images the amplitudes of `donor` (3, S, S), in the central square that is `area` of the spectrum."""
+    """Give all images the amplitudes of `donor` (3, S, S) in the central square that covers `area` of the spectrum."""
     side, (spectrum, amplitude) = images.shape[-1], _spectrum(images)
     index = torch.arange(side, device=images.device)
     near = torch.minimum(index, side - index) <= side * area**0.5 / 2
@@ -53,7 +76,7 @@ def swap_low_frequencies(images: Tensor, donor: Tensor, area: float) -> Tensor:
 
 
 def _spectrum(images: Tensor) -> tuple[Tensor, Tensor]:
-    """The transform and its amplitude. Where that is zero, as in a flat image, a tiny real part fixes the phase."""
+    """Return the transform and its amplitude. A tiny real part defines the phase where the amplitude is zero."""
     spectrum = torch.fft.rfft2(images)
     real, imaginary = torch.view_as_real(spectrum).unbind(dim=-1)
     return spectrum, real.add_(_TINY).square().addcmul_(imaginary, imaginary).sqrt_().clamp_(min=_TINY)
@@ -64,44 +87,45 @@ def _with_amplitude(spectrum: Tensor, amplitude: Tensor, new: Tensor, size: torc
     return view.clamp_(0, 1)
 
 
-Mix = Literal["cp-stylemix", "cp-stylecut", "style-transfer", "mixup", "cutmix", "none"]
-Rand = Callable[..., Tensor]  # rand(*shape) is (B, *shape), uniform
-
-
 def mix(kind: Mix, images: Tensor, lam: Tensor, mu: Tensor, rand: Rand) -> Tensor:
+    """Apply CP-StyleMix or one of the alternatives in DiMAE's Tables 5 and 6.
+
+    The paper does not define the alternatives' weights, so all of them use CP-StyleMix's lambda and mu.
+    """
     n_domains = lam.shape[1]
     if kind == "none":
         return images
     if kind == "cp-stylemix":
-        return style_mix(images, lam, mu)
+        return mix_amplitudes(images, lam, mu)
     if kind == "mixup":
-        shares = mu * lam
-        mixed = images * (1 - shares.sum(dim=1)).view(-1, 1, 1, 1)
+        weights = mu * lam
+        mixed = images * (1 - weights.sum(dim=1)).view(-1, 1, 1, 1)
         for i in range(n_domains):
-            mixed += shares[:, i].view(-1, 1, 1, 1) * _donors(images, i, n_domains)
+            mixed += weights[:, i].view(-1, 1, 1, 1) * _donors(images, i, n_domains)
         return mixed
-    if kind == "cutmix":  # a box of each donor, as large as its share in Mixup
+    if kind == "cutmix":  # a box of each donor, whose area is its Mixup weight
         for i, donor in enumerate([_donors(images, i, n_domains) for i in range(n_domains)]):
             images = torch.where(_box(mu[:, i] * lam[:, i], rand(2), images.shape[-1]), donor, images)
         return images
     # The domain with the largest mu is a uniform choice among the other domains.
     ranked = mu.argsort(dim=1, descending=True)
-    view = style_mix(images, lam, F.one_hot(ranked[:, 0], n_domains).float())  # Eq. 1 alone
+    view = mix_amplitudes(images, lam, F.one_hot(ranked[:, 0], n_domains).float())  # Eq. 1 alone
     if kind == "cp-stylecut":  # Eq. 2 by CutMix: a box of each further view, of area mu
         for domain in ranked[:, 1:-1].T:
             box = _box(mu.take_along_dim(domain[:, None], dim=1)[:, 0], rand(2), images.shape[-1])
-            view = torch.where(box, style_mix(images, lam, F.one_hot(domain, n_domains).float()), view)
+            view = torch.where(box, mix_amplitudes(images, lam, F.one_hot(domain, n_domains).float()), view)
     return view
 
 
 def _donors(images: Tensor, domain: int, n_domains: int) -> Tensor:
-    """For each image, its group's image from one domain."""
+    """Replace each image with the image of `domain` in its group."""
     return images[domain::n_domains].repeat_interleave(n_domains, dim=0)
 
 
-def _box(area: Tensor, place: Tensor, side: int) -> Tensor:
-    """(B, 1, side, side) masks of squares that cover the share `area` (B,), anywhere inside the image."""
+def _box(area: Tensor, position: Tensor, side: int) -> Tensor:
+    """Return masks (B, 1, side, side) of squares that cover the fraction `area` (B,) of the image."""
     length = (side * area.sqrt()).round()[:, None, None]
-    offset = torch.arange(side, device=area.device) - (place[..., None] * (side - length + 1)).floor()  # (B, 2, side)
+    start = (position[..., None] * (side - length + 1)).floor()
+    offset = torch.arange(side, device=area.device) - start  # (B, 2, side)
     rows, columns = ((offset >= 0) & (offset < length)).unbind(dim=1)
     return (rows[:, :, None] & columns[:, None, :])[:, None]

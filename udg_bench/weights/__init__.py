@@ -1,1 +1,1 @@
-"""Importing weights: finding the files, reading them safely, and matching them to a backbone."""
+"""Every source of an encoder: timm, transformers, a checkpoint, a module or a file of features."""

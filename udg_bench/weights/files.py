@@ -1,4 +1,4 @@
-"""Finding weight files on disk or on the Hugging Face hub, and reading them without running code."""
+"""Finding weight files on disk or on the Hugging Face Hub, and reading them without running code."""
 
 import argparse
 import json
@@ -22,18 +22,18 @@ from udg_bench.errors import UserError, describe
 
 HUB_PREFIX = "hf-hub:"
 MAX_WEIGHT_BYTES = 8 << 30
-MAX_ENTRIES, MAX_DEPTH = 1_000_000, 32  # of the containers in a checkpoint
+MAX_ENTRIES, MAX_DEPTH = 1_000_000, 32  # limits on a checkpoint's nested containers
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
-# What belongs to a model's folder, with the shards and the adapter that transformers may write.
-_FOLDER_FILES = re.compile(r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+# Weight files in a model folder, including transformers' shards and PEFT's adapter.
+MODEL_FILES = re.compile(r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _SAFE_PATTERNS = ["*config.json", "model.safetensors*", "model-*.safetensors", "adapter_model.safetensors"]
 _PICKLE_PATTERNS = ["pytorch_model*.bin*", "adapter_model.bin"]
 
 
 @dataclass(frozen=True)
 class WeightFiles:
-    weights: Path  # a file; or, for a model of transformers, its folder
+    weights: Path  # a file, or the folder of a transformers model
     config: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -41,32 +41,31 @@ class WeightFiles:
         return self.weights.is_dir()
 
 
-class _LateBar(tqdm):
-    """It stays hidden where the files are in the hub's cache already."""
+class _DelayedBar(tqdm):
+    """A progress bar that stays hidden when the files are already cached."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 
 
 def has_weights(folder: Path) -> bool:
-    """Whole or in shards."""
     return any((folder / (name + ending)).is_file() for name in _WEIGHT_NAMES for ending in ("", ".index.json"))
 
 
-def on_disk(path: Path) -> WeightFiles:
-    """A weight file, or a model folder as timm, transformers, PEFT and `udg-bench export` write it."""
+def find_local(path: Path) -> WeightFiles:
+    """Find the weights in a file, or in a folder written by timm, transformers, PEFT or `udg-bench export`."""
     if not path.exists():
         raise UserError(f"No weights at {str(path)!r}. --init takes scratch, imagenet, a file, a folder or hf-hub:ID.")
-    if not path.is_dir() and not _FOLDER_FILES.fullmatch(path.name):
+    if not path.is_dir() and not MODEL_FILES.fullmatch(path.name):
         return WeightFiles(path)
     folder = path if path.is_dir() else path.parent
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     if (folder / ADAPTER_CONFIG).is_file() or ("model_type" in config and "architecture" not in config):
-        files = [file for file in folder.iterdir() if _FOLDER_FILES.fullmatch(file.name) and file.is_file()]
+        files = [file for file in folder.iterdir() if MODEL_FILES.fullmatch(file.name) and file.is_file()]
         loaded = [file for file in files if file.suffix == ".safetensors"] or files
         if path.suffix == ".bin" and path not in loaded:
             raise UserError(
-                f"transformers would load {loaded[0]} in place of {path.name}. Give the folder, or move that."
+                f"transformers would load {loaded[0]} in place of {path.name}. Give the folder, or move that file."
             )
         if sum(file.stat().st_size for file in loaded) > MAX_WEIGHT_BYTES:
             raise UserError(f"{folder} holds more than the limit of {MAX_WEIGHT_BYTES >> 30} GiB of weights.")
@@ -75,25 +74,25 @@ def on_disk(path: Path) -> WeightFiles:
         found = [path / name for name in _WEIGHT_NAMES if (path / name).is_file()]
         if not found:
             raise UserError(
-                f"The folder {path} holds neither {' nor '.join(_WEIGHT_NAMES)}, and no config.json of transformers. "
+                f"The folder {path} holds neither {' nor '.join(_WEIGHT_NAMES)}, nor a transformers config.json. "
                 "Name the weight file, or the model's own folder."
             )
         path = found[0]
     return WeightFiles(path, config)
 
 
-def on_hub(address: str) -> WeightFiles:
-    """`owner/model`, or `owner/model/path/to/file`, with an optional `@revision`."""
+def find_on_hub(address: str) -> WeightFiles:
+    """Download `owner/model` or `owner/model/path/to/file`, with an optional `@revision`."""
     location, _, revision = address.partition("@")
     parts = location.split("/")
     repository, filename = "/".join(parts[:2]), "/".join(parts[2:])
     try:
         if filename and filename not in _WEIGHT_NAMES:
             return WeightFiles(Path(hf_hub_download(repository, filename, revision=revision or None)))
-        if parts[0] == "timm" and not filename:  # its models all have these two, so no listing is needed
+        if parts[0] == "timm" and not filename:  # every timm model has these two files, so skip the listing
             hf_hub_download(repository, "config.json", revision=revision or None)
-            return on_disk(Path(hf_hub_download(repository, _WEIGHT_NAMES[0], revision=revision or None)))
-        download = partial(snapshot_download, repository, revision=revision or None, tqdm_class=_LateBar)
+            return find_local(Path(hf_hub_download(repository, _WEIGHT_NAMES[0], revision=revision or None)))
+        download = partial(snapshot_download, repository, revision=revision or None, tqdm_class=_DelayedBar)
         folder = Path(download(allow_patterns=_SAFE_PATTERNS))
         if filename == _WEIGHT_NAMES[1] or not any(folder.glob("*.safetensors")):
             download(allow_patterns=_PICKLE_PATTERNS)
@@ -104,7 +103,7 @@ def on_hub(address: str) -> WeightFiles:
             f"Cannot get the weights {address!r} from the Hugging Face hub ({describe(error)}). "
             "Give a local copy with --init FILE, or start from scratch, as --preset laptop does."
         ) from None
-    return on_disk(folder / filename)
+    return find_local(folder / filename)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -122,8 +121,8 @@ def is_safetensors(path: Path) -> bool:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _harmless_types() -> list[Any]:
-    """What training scripts leave beside their tensors: arguments, paths and NumPy numbers."""
+def _safe_globals() -> list[Any]:
+    """List the harmless types that training scripts save with their tensors: arguments, paths and NumPy scalars."""
     scalar = np.float64(0).__reduce__()[0]
     paths = [(PurePosixPath, "PosixPath"), (PureWindowsPath, "WindowsPath")]
     return [
@@ -136,7 +135,7 @@ def _harmless_types() -> list[Any]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """All that the file holds, each under its path through the containers, such as `teacher/backbone.cls_token`."""
+    """Flatten a checkpoint's nested containers into keys such as `teacher/backbone.cls_token`."""
     entries: dict[str, Any] = {}
     content = _load(path)
     queue, count = deque([("", content, 0)]), 0
@@ -148,7 +147,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         if not isinstance(value, dict):
             entries[name] = value
         elif depth < MAX_DEPTH:  # a container may hold itself
-            count = count + len(value)
+            count += len(value)
             if count > MAX_ENTRIES:
                 raise UserError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries. Save only its state dict.")
             queue.extend((f"{name}/{key}" if depth else str(key), item, depth + 1) for key, item in value.items())
@@ -165,11 +164,9 @@ def _load(path: Path) -> Any:
     try:
         if is_safetensors(path):
             return load_file(path)
-        with torch.serialization.safe_globals(_harmless_types()), warnings.catch_warnings(), path.open("rb") as file:
+        with torch.serialization.safe_globals(_safe_globals()), warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
             return torch.load(file, map_location="cpu", weights_only=True)
-    except UserError:
-        raise
     except Exception as error:  # damaged files fail in many ways
         found = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and found:

@@ -1,175 +1,198 @@
-"""An encoder from a model that transformers loads.
+"""Turning a transformers model into an encoder.
 
-Methods that mask patches need timm's ViT, and all methods of a run must start from one encoder. So where timm has the
-same network, the weights move into it, provided that it then gives transformers' features. Any other model stays
-with transformers.
+Methods that mask patches need timm's ViT, and all methods of a run must start from the same encoder. So the weights
+move to timm where it has the same network and gives the same features. Any other model stays in transformers.
 """
 
+import hashlib
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from udg_bench.config.settings import Backbone
 from udg_bench.errors import UserError, describe
 from udg_bench.hashing import plain
-from udg_bench.nn import transformers_backbone
-from udg_bench.nn.architectures import is_known, is_sized, sized_vit
+from udg_bench.nn.architectures import is_sized_vit, is_timm_model, sized_vit_name
+from udg_bench.nn.backbones import TRANSFORMERS, network_config, pooled_features, pooling_of
+from udg_bench.nn.decoder import Decoder, StoredDecoder
 from udg_bench.nn.encoder import Encoder, EncoderSpec
-from udg_bench.nn.transformers_backbone import features_of, network_table, pooling_of
-from udg_bench.weights.beside import beside_names
-from udg_bench.weights.choice import ignoring
-from udg_bench.weights.fitting import at_own_size, filled, parts_of
-from udg_bench.weights.layouts import RESNETS
-from udg_bench.weights.metadata import AS_A_MODULE, Description, Wish, open_facts, renamed, saved_by_us, stop_if_open
-from udg_bench.weights.notes import taken_note
-from udg_bench.weights.transformers_decoder import converted_decoder
-from udg_bench.weights.transformers_folder import Loaded, load_folder
+from udg_bench.nn.patches import random_mask, rows_of
+from udg_bench.weights.checkpoint import build_template, extra_key_choices, ignored_note, is_ignorable, match_part
+from udg_bench.weights.conversion import convert_decoder_keys
+from udg_bench.weights.metadata import USE_EVALUATE, ModelConfig, Wish, check_complete, from_spec, with_backbone
+from udg_bench.weights.transformers_folder import load_folder
 
 _VITS = ("vit", "vit_mae", "vit_msn", "dinov2", "dinov2_with_registers", "clip_vision_model")
-_TOLERANCE = 1e-4  # of the converted features' distance from transformers', as a share of their length
+_RESNETS = {  # by stage depths and block type
+    ((2, 2, 2, 2), "basic"): "resnet18",
+    ((3, 4, 6, 3), "basic"): "resnet34",
+    ((2, 2, 2, 2), "bottleneck"): "resnet26",
+    ((3, 4, 6, 3), "bottleneck"): "resnet50",
+    ((3, 4, 23, 3), "bottleneck"): "resnet101",
+    ((3, 8, 36, 3), "bottleneck"): "resnet152",
+}
+_TOLERANCE = 1e-4  # relative error of a converted network's output
 
 
-def from_transformers(folder: Path, wish: Wish) -> tuple[Encoder, Description, str]:
-    """The encoder, what its files say of it, and a note on what was taken."""
-    if wish.part not in (None, "."):
-        raise UserError(f"{wish.source} is a transformers model, whose only part is {wish.source}#.")
-    loaded = load_folder(folder, wish.source)
-    beside, described = beside_names(loaded.unused), _describe(loaded)
-    questions = [ignoring(beside.unknown, wish.source, ".")] if beside.unknown and wish.part is None else []
-    stop_if_open(wish.source, [*questions, *open_facts(described, wish.settings, wish.sized)])
+def load_transformers(folder: Path, request: Wish) -> tuple[Encoder, ModelConfig, list[str]]:
+    """Return the encoder, its config and notes for the plan."""
+    if request.part not in (None, "."):
+        raise UserError(f"{request.source} is a transformers model, whose only part is {request.source}#.")
+    loaded = load_folder(folder, request.source)
+    model, config = loaded.model, loaded.config
+    keys = [key.removeprefix("module.") for key in loaded.unused_keys]
+    unused = {key.partition(".")[0] for key in keys}
+    unknown = {key.partition(".")[0] for key in keys if not (is_ignorable(key) or key.endswith(".mask_token"))}
+    check_complete(request, config, extra_key_choices(unknown, request.source, ".") if request.part is None else {})
 
-    settings = at_own_size(wish.settings, described, wish.sized)
-    taken = f"{len(loaded.model.state_dict())} tensors from transformers' {type(loaded.model).__name__}"
+    settings = request.settings_for(config)
+    encoder = _convert_to_timm(model, config, settings, request) or _wrap(model, config, settings, request)
+    if loaded.decoder is not None and encoder.is_vit and request.part is None:
+        encoder.stored_decoder = _convert_decoder(loaded.decoder, encoder)
+    decoder = encoder.stored_decoder
+
+    note = f"{len(model.state_dict())} tensors from transformers' {type(model).__name__}"
     if loaded.has_adapter:
-        taken += " with its adapter merged in"
-    encoder = _converted(loaded.model, described, settings, wish)
-    if encoder:
-        how = "converted for timm, and checked against transformers' features"
-    else:
-        encoder, how = _kept(loaded.model, described, settings, wish), "run by transformers"
-    left_aside = {*beside.left, *beside.unknown}
-    if loaded.decoder is not None and encoder.is_vit and wish.part is None:
-        encoder.stored_decoder = converted_decoder(loaded.decoder, encoder)
-    if encoder.stored_decoder:
-        left_aside.remove("decoder")
-    return encoder, described, taken_note(taken, how, sorted(left_aside))
+        note += " with its adapter merged in"
+    note += " (run by transformers)" if encoder.spec.is_transformers else " (converted to timm, with equal features)"
+    if not decoder:
+        return encoder, config, [note + ignored_note(unused)]
+    sizes = "{decoder_width} wide and {decoder_depth} deep, with {decoder_heads} heads".format(**decoder.sizes)
+    target = "normalized patches" if decoder.normalize_patches else "plain pixels"
+    return encoder, config, [note + ignored_note(unused - {"decoder"}), f"decoder: {sizes}, for {target}"]
 
 
-def from_saved_encoder(path: Path, wish: Wish) -> tuple[Encoder, Description, str]:
-    """Of one that udg-bench saved, and that transformers runs."""
+def load_exported(path: Path, request: Wish) -> tuple[Encoder, ModelConfig, list[str]]:
+    """Load a transformers encoder that udg-bench saved."""
     saved = Encoder.load(path)
-    described = saved_by_us(saved.spec, wish.source)
-    settings = at_own_size(wish.settings, described, wish.sized)
-    encoder = _kept(saved.backbone.model, described, settings, wish)
-    return encoder, described, f"{len(encoder.weights())} tensors (run by transformers)"
+    config = from_spec(saved.spec, request.source)
+    encoder = _wrap(saved.backbone.model, config, request.settings_for(config), request)
+    return encoder, config, [f"{len(encoder.weights())} tensors (run by transformers)"]
 
 
-def _describe(loaded: Loaded) -> Description:
-    config, preprocessing = loaded.model.config, loaded.preprocessing
-    described = Description(config.model_type.removesuffix("_vision_model"))
-    described.sources = {"heads": "from config.json", "pooling": f"as transformers pools {described.name}"}
-    side = getattr(config, "image_size", None)
-    if isinstance(side, list | tuple) and side[0] != side[1]:
-        raise UserError(
-            f"This model is for images of {side[0]} x {side[1]}, and udg-bench gives squares. {AS_A_MODULE}"
-        )
-    if preprocessing:
-        described.mean, described.std = preprocessing.mean, preprocessing.std
-        described.sources["normalization"] = "from its image processor"
-    else:
-        described.unknown.add("normalization")
-    if preprocessing and preprocessing.image_size:
-        described.image_size, described.sources["image_size"] = preprocessing.image_size, "from its image processor"
-    elif side:
-        described.image_size = side[0] if isinstance(side, list | tuple) else side
-        described.sources["image_size"] = "from config.json"
-    else:
-        described.unknown.add("image_size")
-    return described
-
-
-def _trial(model: Any, size: int, source: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """A few normalised images, and transformers' features of them."""
+@torch.no_grad()
+def _sample_features(model: Any, size: int, source: str) -> tuple[Tensor, Tensor]:
+    """Return two fixed normalized images and the model's features of them."""
     coarse = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
     images = F.interpolate(coarse, size=size, mode="bilinear")
     try:
-        with torch.no_grad():
-            return images, features_of(model, images)
-    except Exception as error:  # it is no model for images, has no pooled output, or takes one size only
+        return images, pooled_features(model, images)
+    except Exception as error:  # not a vision model, no pooled output, or a fixed input size
         raise UserError(
             f"transformers' {type(model).__name__} in {source} gives no feature vector for an image of {size} pixels "
-            f"({describe(error)}). {AS_A_MODULE}"
+            f"({describe(error)}). {USE_EVALUATE}"
         ) from None
 
 
-def _kept(model: Any, described: Description, settings: Backbone, wish: Wish) -> Encoder:
-    _, features = _trial(model, settings.image_size, wish.source)
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def _wrap(model: Any, config: ModelConfig, settings: Backbone, request: Wish) -> Encoder:
+    """Build an encoder that runs the model in transformers."""
+    _, features = _sample_features(model, settings.image_size, request.source)
     width, pooling = features.shape[1], pooling_of(model)
     name = f"{model.config.model_type.removesuffix('_vision_model')}_w{width}"
-    if wish.named and settings.name != name:
-        raise UserError(f"{wish.source} holds {name}, not {settings.name}. Leave out --backbone.")
+    if request.named and settings.name != name:
+        raise UserError(f"{request.source} holds {name}, not {settings.name}. Leave out --backbone.")
     changed = [key for key in ("heads", "norm_eps") if getattr(settings, key)]
     changed += [key for key in ("pooling", "scored_pooling") if getattr(settings, key) not in ("auto", "same", pooling)]
     if changed:
-        raise UserError(f"transformers runs {wish.source} as it is configured. Leave out backbone.{changed[0]}.")
-    mean, std = settings.statistics or (described.mean, described.std)
-    arguments = {"config": plain(network_table(model.config.to_dict())), "width": width, "global_pool": pooling}
+        raise UserError(f"transformers runs {request.source} as it is configured. Leave out backbone.{changed[0]}.")
+    mean, std = settings.statistics or (config.mean, config.std)
+    arguments = {"config": plain(network_config(model.config.to_dict())), "width": width, "global_pool": pooling}
     with torch.random.fork_rng(devices=[]):
-        encoder = Encoder(
-            EncoderSpec(name, transformers_backbone.ARCHITECTURE, arguments, settings.image_size, mean, std)
-        )
+        encoder = Encoder(EncoderSpec(name, TRANSFORMERS, arguments, settings.image_size, mean, std))
     encoder.backbone.model.load_state_dict(model.state_dict())
     return encoder
 
 
-def _converted(model: Any, described: Description, settings: Backbone, wish: Wish) -> Encoder | None:
-    """None unless timm has a network that gives the same features."""
-    twin = _timm_twin(model.config.to_dict(), described)
-    if twin is None:
+@torch.no_grad()
+def _convert_to_timm(model: Any, config: ModelConfig, settings: Backbone, request: Wish) -> Encoder | None:
+    """Return the model as a timm encoder, or None unless that gives the same features."""
+    equivalent = _timm_equivalent(model.config.to_dict(), config)
+    if equivalent is None:
         return None
-    if wish.named and settings.name != twin.name:
-        if not is_known(settings.name) and not is_sized(settings.name):
+    if request.named and settings.name != equivalent.name:
+        if not is_timm_model(settings.name) and not is_sized_vit(settings.name):
             return None
-        twin = renamed(twin, settings.name, wish.source)
-    unchanged = replace(wish.plain_settings, image_size=settings.image_size)
-    part = parts_of(model.state_dict(), twin, unchanged)[0][0]
+        equivalent = with_backbone(equivalent, settings.name, request.source)
+    defaults = Backbone(settings.name, settings.init, settings.image_size)  # compare without the user's changes
+    part = match_part(model.state_dict(), "", build_template(equivalent, defaults), antialias=False)
     if not part.fits:
         return None
-    encoder = filled(part, twin, unchanged)
-    images, expected = _trial(model, settings.image_size, wish.source)
-    with torch.no_grad():
-        found = encoder.eval().backbone(images)
-    if (found - expected).norm() > _TOLERANCE * expected.norm():
+    encoder = part.load(equivalent, defaults)
+    images, expected = _sample_features(model, settings.image_size, request.source)
+    if not _is_close(encoder.eval().backbone(images), expected):
         return None
-    return encoder.train() if settings == unchanged else filled(part, twin, settings)
+    return encoder.train() if settings == defaults else part.load(equivalent, settings)
 
 
-def _timm_twin(config: dict[str, Any], described: Description) -> Description | None:
-    kind = config["model_type"]
+def _timm_equivalent(table: dict[str, Any], config: ModelConfig) -> ModelConfig | None:
+    kind = table["model_type"]
     if kind == "resnet":
-        name = RESNETS.get((tuple(config["depths"]), config["layer_type"]))
-        return replace(described, name=name) if name else None
-    if kind not in _VITS or config["hidden_act"] not in ("gelu", "quick_gelu"):
+        name = _RESNETS.get((tuple(table["depths"]), table["layer_type"]))
+        return replace(config, name=name) if name else None
+    if kind not in _VITS or table["hidden_act"] not in ("gelu", "quick_gelu"):
         return None
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    arguments = {"num_heads": heads, "qkv_bias": config.get("qkv_bias", True), "global_pool": "token"}
+    width, heads, eps = table["hidden_size"], table["num_attention_heads"], float(table["layer_norm_eps"])
+    arguments = {"num_heads": heads, "qkv_bias": table.get("qkv_bias", True), "global_pool": "token"}
     if kind.startswith("dinov2"):
-        arguments |= {"mlp_ratio": config["mlp_ratio"], "init_values": 1.0}
+        arguments |= {"mlp_ratio": table["mlp_ratio"], "init_values": 1.0}
     else:
-        arguments["mlp_ratio"] = config["intermediate_size"] / width
+        arguments["mlp_ratio"] = table["intermediate_size"] / width
     if kind == "dinov2_with_registers":
-        arguments |= {"reg_tokens": config["num_register_tokens"], "no_embed_class": True}
+        arguments |= {"reg_tokens": table["num_register_tokens"], "no_embed_class": True}
     if kind == "clip_vision_model":
         arguments["pre_norm"] = True
-    if config["hidden_act"] == "quick_gelu":
+    if table["hidden_act"] == "quick_gelu":
         arguments["act_layer"] = "quick_gelu"
-    eps = config["layer_norm_eps"]
-    return replace(
-        described,
-        name=sized_vit(width, config["num_hidden_layers"], heads, config["patch_size"]),
-        arguments=arguments,
-        norm_eps=None if eps == 1e-6 else float(eps),  # timm's own
-    )
+    name = sized_vit_name(width, table["num_hidden_layers"], heads, table["patch_size"])
+    return replace(config, name=name, arguments=arguments, norm_eps=None if eps == 1e-6 else eps)  # timm's default
+
+
+@torch.no_grad()
+def _convert_decoder(original: Any, encoder: Encoder) -> StoredDecoder | None:
+    """Convert the decoder of transformers' MAE, or return None unless that gives the same pixels."""
+    config = original.config
+    width = config.decoder_hidden_size
+    depth = config.decoder_num_hidden_layers
+    heads = config.decoder_num_attention_heads
+    if not depth or width % heads:
+        return None
+    mlp_ratio = (config.decoder_intermediate_size + 0.5) / width  # timm rounds the product down
+    with torch.random.fork_rng(devices=[]):
+        decoder = Decoder(encoder, width, depth, heads, mlp_ratio, config.layer_norm_eps)
+    tensors = convert_decoder_keys(original.state_dict())
+    positions = tensors.pop("decoder_pos_embed")[0]
+    decoder.prefix_position, decoder.positions = positions[0].clone(), positions[1:].clone()
+    for key in ("head.weight", "head.bias"):
+        tensors[key] = _channels_first(tensors[key], dim=0)
+    if tensors.keys() != decoder.state_dict().keys():
+        return None
+    decoder.load_state_dict(tensors)
+
+    generator, n_patches = torch.Generator().manual_seed(0), len(decoder.positions)
+    visible, masked = random_mask(torch.rand(1, n_patches, generator=generator), math.ceil(n_patches / 4))
+    tokens = torch.randn(1, 1 + visible.shape[1], encoder.width, generator=generator)
+    unshuffle = torch.cat([visible, masked], dim=1).argsort(dim=1)
+    expected = _channels_first(rows_of(original(tokens, unshuffle).logits, masked), dim=2)
+    if not _is_close(decoder(tokens, visible, masked), expected):
+        return None
+
+    hasher = hashlib.sha256(f"{heads} {config.layer_norm_eps} {config.norm_pix_loss}".encode())
+    for tensor in (positions, *decoder.state_dict().values()):
+        hasher.update(tensor.numpy().tobytes())
+    sizes = {"decoder_width": width, "decoder_depth": depth, "decoder_heads": heads}
+    return StoredDecoder(decoder, sizes, config.norm_pix_loss, f"stored@{hasher.hexdigest()[:8]}")
+
+
+def _channels_first(values: Tensor, dim: int) -> Tensor:
+    """Reorder a flattened patch from transformers' (pixel, channel) to our (channel, pixel)."""
+    by_pixel: Tensor = values.unflatten(dim, (-1, 3))
+    return by_pixel.transpose(dim, dim + 1).flatten(dim, dim + 1)

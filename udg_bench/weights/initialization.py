@@ -1,7 +1,4 @@
-"""An encoder that a user hands over to be scored as it is, in place of a backbone with its weights.
-
-The encoder that every method of a run begins with.
-"""
+"""The initial encoder that every method of a run starts from."""
 
 import copy
 from collections.abc import Sequence
@@ -14,56 +11,58 @@ from udg_bench.config.settings import NORMALIZATIONS, Statistics
 from udg_bench.data.dataset import Dataset, Shard
 from udg_bench.errors import UserError
 from udg_bench.evaluation.features import Features
-from udg_bench.nn.architectures import family, family_of, repooled, specify
+from udg_bench.nn.architectures import family, family_of, specify, with_pooling
 from udg_bench.nn.decoder import StoredDecoder
 from udg_bench.nn.encoder import Encoder, EncoderSpec
 from udg_bench.nn.scratch import random_encoder
-from udg_bench.weights.importer import Imported, import_encoder
+from udg_bench.weights.loading import LoadedEncoder, load_pretrained
 from udg_bench.weights.metadata import Wish
 from udg_bench.weights.seen import UNKNOWN, Seen
 
 
 class Initialization(Portable):
-    # The features of an encoder that no file can hold. They never go into the cache.
+    """Random or pretrained initial weights. A worker process loads them again rather than unpickling them."""
+
+    # Features of an external encoder, which stay in memory and are never cached.
     held: dict[Shard, Features] | None = None
     has_weights = True
-    is_cached = True  # whether its identity covers all that it computes
+    is_cached = True  # whether the identity fully determines the features
 
-    def __init__(self, wish: Wish) -> None:
-        self._wish = wish
-        self.imported = wish.settings.init != "scratch"
+    def __init__(self, request: Wish) -> None:
+        self._request = request
+        self.imported = request.settings.init != "scratch"
         loaded = self._load()
-        self._first, self.label, self.notes = loaded.encoder, loaded.init, loaded.notes
-        self.at_own_size = not wish.sized
-        self.spec, self.width = self._first.spec, self._first.width
-        self.scored_spec = repooled(self.spec, wish.settings.scored_pooling)
+        self._encoder, self.label, self.notes = loaded.encoder, loaded.label, loaded.notes
+        self.at_own_size = not request.sized
+        self.spec, self.width = self._encoder.spec, self._encoder.width
+        self.scored_spec = with_pooling(self.spec, request.settings.scored_pooling)
         self.pooling = self.scored_spec.pooling
-        self.is_vit = self._first.is_vit
+        self.is_vit = self._encoder.is_vit
         if self.is_vit or self.spec.is_transformers:
-            self.family = "vit" if self.is_vit else family_of(self._first.backbone)
+            self.family = "vit" if self.is_vit else family_of(self._encoder.backbone)
         else:
             self.family = family(self.spec.architecture)
-        self.weights_sha256 = self._first.sha256() if self.imported else None
-        self.seen = Seen.parse(self._first.seen) if self.imported else Seen()
-        self._identities = {0: self._first.identity()}
+        self.weights_sha256 = self._encoder.sha256() if self.imported else None
+        self.seen = Seen.parse(self._encoder.seen) if self.imported else Seen()
+        self._identities = {0: self._encoder.identity()}
 
-    def _load(self) -> Imported:
+    def _load(self) -> LoadedEncoder:
         if self.imported:
-            return import_encoder(self._wish)
-        settings = self._wish.settings
-        return Imported(random_encoder(specify(settings.name, settings), 0), "scratch", [])
+            return load_pretrained(self._request)
+        settings = self._request.settings
+        return LoadedEncoder(random_encoder(specify(settings.name, settings), 0), "scratch", [])
 
     @cached_property
-    def _first(self) -> Encoder:
-        """In another process than the one that planned."""
+    def _encoder(self) -> Encoder:
+        """Load the encoder again in a worker process."""
         encoder = self._load().encoder
         if self.imported and encoder.identity() != self._identities[0]:
-            raise UserError(f"The weights of {self._wish.settings.init} are not those that the run was planned with.")
+            raise UserError(f"The weights of {self._request.settings.init} have changed since the run was planned.")
         return encoder
 
     def encoder(self, seed: int) -> Encoder:
-        """A new copy."""
-        return copy.deepcopy(self._first) if self.imported or seed == 0 else random_encoder(self.spec, seed)
+        """Return a new copy of the initial encoder."""
+        return copy.deepcopy(self._encoder) if self.imported or seed == 0 else random_encoder(self.spec, seed)
 
     def identity(self, seed: int) -> str:
         seed = 0 if self.imported else seed
@@ -73,27 +72,29 @@ class Initialization(Portable):
 
     @property
     def stored_decoder(self) -> StoredDecoder | None:
-        """The decoder that came with the weights, which each copy of the encoder hands to its method."""
-        stored: StoredDecoder | None = self._first.stored_decoder
+        """The pretrained decoder that came with the weights, if any."""
+        stored: StoredDecoder | None = self._encoder.stored_decoder
         return stored
 
     @cached_property
     def n_weights(self) -> int:
-        return sum(parameter.numel() for parameter in self._first.parameters())
+        return sum(parameter.numel() for parameter in self._encoder.parameters())
 
     @property
     def has_fused_batch_norm(self) -> bool:
-        """Whether it has timm's BatchNorm with an activation inside."""
-        return any(isinstance(layer, BatchNormAct2d) for layer in self._first.modules())
+        """Whether the backbone has timm's BatchNorm with a fused activation."""
+        return any(isinstance(layer, BatchNormAct2d) for layer in self._encoder.modules())
 
     def check_trainable(self) -> None:
-        """Told that an evaluator will fine-tune it."""
+        """Raise `UserError` if the encoder cannot be fine-tuned."""
 
     def attach(self, dataset: Dataset, needed: Sequence[Shard]) -> None:
-        """Told which images will be scored, before anything asks for its identity."""
+        """Receive the images that will be scored. The planner calls this before `identity`."""
 
 
-class Given(Initialization):
+class ExternalEncoder(Initialization):
+    """An encoder that is scored as the user passed it, in place of a backbone and its weights."""
+
     def __init__(
         self,
         backbone: str,

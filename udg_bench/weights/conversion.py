@@ -1,4 +1,4 @@
-"""Giving other projects' tensors timm's names, and the shapes that the image size calls for."""
+"""Converting other libraries' state dicts to timm's keys and to the requested image size."""
 
 import inspect
 import math
@@ -15,19 +15,9 @@ from torch import Tensor
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.patches import resample
 
-Tensors = dict[str, Tensor]
-# The depths of the stages and the kind of block, for each ResNet that timm and transformers both have.
-RESNETS: dict[tuple[tuple[int, ...], str], str] = {
-    ((2, 2, 2, 2), "basic"): "resnet18",
-    ((3, 4, 6, 3), "basic"): "resnet34",
-    ((2, 2, 2, 2), "bottleneck"): "resnet26",
-    ((3, 4, 6, 3), "bottleneck"): "resnet50",
-    ((3, 4, 23, 3), "bottleneck"): "resnet101",
-    ((3, 8, 36, 3), "bottleneck"): "resnet152",
-}
+StateDict = dict[str, Tensor]
 
-# What torch.compile, FSDP and activation checkpointing put into a name, at any level.
-WRAPPERS = re.compile(r"\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# Each table lists (pattern, replacement) pairs, which are applied in order.
 _TRANSFORMERS_VIT = (
     (r"^embeddings\.(cls_token|mask_token|register_tokens)", r"\1"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
@@ -62,80 +52,79 @@ _TRANSFORMERS_CLIP = (
 _TRANSFORMERS_RESNET = (
     (r"^embedder\.embedder\.convolution\.", "conv1."),
     (r"^embedder\.embedder\.normalization\.", "bn1."),
-    (r"^encoder\.stages\.(\d+)\.layers\.", lambda found: f"layer{int(found[1]) + 1}."),
-    (r"\.layer\.(\d)\.convolution\.", lambda found: f".conv{int(found[1]) + 1}."),
-    (r"\.layer\.(\d)\.normalization\.", lambda found: f".bn{int(found[1]) + 1}."),
+    (r"^encoder\.stages\.(\d+)\.layers\.", lambda match: f"layer{int(match[1]) + 1}."),
+    (r"\.layer\.(\d)\.convolution\.", lambda match: f".conv{int(match[1]) + 1}."),
+    (r"\.layer\.(\d)\.normalization\.", lambda match: f".bn{int(match[1]) + 1}."),
     (r"\.shortcut\.convolution\.", ".downsample.0."),
     (r"\.shortcut\.normalization\.", ".downsample.1."),
 )
 _DINOV2 = (
-    (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),  # its training code keeps the blocks in chunks
+    (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),  # its training code groups the blocks in chunks
     (r"\.mlp\.w12\.", ".mlp.fc1."),
     (r"\.mlp\.w3\.", ".mlp.fc2."),
 )
 
 
-def is_transformers_vit(names: Iterable[str]) -> bool:
-    return "embeddings.patch_embeddings.projection.weight" in names
+def is_transformers_vit(tensors: StateDict) -> bool:
+    return "embeddings.patch_embeddings.projection.weight" in tensors
 
 
-def translated(tensors: Tensors, template: Encoder) -> tuple[Tensors, int | None]:
-    """The tensors for the layers of `template`; and for a ViT, the patches along a side that they had positions for.
+def convert_keys(tensors: StateDict, template: Encoder, antialias: bool) -> tuple[StateDict, int | None]:
+    """Rename tensors to the keys of `template`, and resize a ViT's position embeddings. Unknown keys are kept.
 
-    Tensors that no rule knows stay as they are.
+    Also returns the patches per side of the original position embeddings, if there are any.
     """
+    antialias = antialias and not any(key.startswith("embeddings.") for key in tensors)  # transformers uses none
     if is_transformers_vit(tensors):
-        tensors = _joined_attention(_renamed(tensors, _TRANSFORMERS_VIT))
+        tensors = _fuse_qkv(_rename(tensors, _TRANSFORMERS_VIT))
     elif {"embeddings.class_embedding", "embeddings.position_embedding.weight"} <= tensors.keys():
-        tensors = _joined_attention(_renamed(tensors, _TRANSFORMERS_CLIP))
+        tensors = _fuse_qkv(_rename(tensors, _TRANSFORMERS_CLIP))
         tensors |= {"cls_token": tensors["cls_token"].view(1, 1, -1), "pos_embed": tensors["pos_embed"][None]}
     elif "embedder.embedder.convolution.weight" in tensors:
-        tensors = _renamed(tensors, _TRANSFORMERS_RESNET)
+        tensors = _rename(tensors, _TRANSFORMERS_RESNET)
     if template.is_vit:
-        return _for_vit(_renamed(tensors, _DINOV2), template)
-    # A Sequential of a model's children, as lightly's examples make, numbers them.
+        return _resize_positions(_rename(tensors, _DINOV2), template, antialias)
+    # `nn.Sequential(*model.children())`, as in lightly's examples, replaces the layers' names with numbers.
     children = enumerate(template.backbone.named_children())
     numbered = [(rf"^{number}\.", f"{name}.") for number, (name, child) in children if child.state_dict()]
-    return _renamed(tensors, numbered), None
+    return _rename(tensors, numbered), None
 
 
-def translated_decoder(tensors: Tensors) -> Tensors:
-    """The tensors of the decoder of transformers' MAE, under the names of ours."""
-    return _joined_attention(_renamed(tensors, (*_TRANSFORMERS_DECODER, *_TRANSFORMERS_VIT)))
+def convert_decoder_keys(tensors: StateDict) -> StateDict:
+    """Rename the tensors of transformers' MAE decoder to the keys of `Decoder`."""
+    return _fuse_qkv(_rename(tensors, (*_TRANSFORMERS_DECODER, *_TRANSFORMERS_VIT)))
 
 
-def converted_by_timm(tensors: Tensors, template: Encoder) -> Tensors | None:
-    """timm's own conversion: it reads the authors' files of a model, and resizes its tables of positions."""
-    if template.is_vit:
-        return None
+def convert_with_timm(tensors: StateDict, template: Encoder) -> StateDict:
+    """Apply timm's checkpoint filter, which renames the authors' keys and resizes position tables, or return {}."""
     module = sys.modules[timm.models.model_entrypoint(template.spec.architecture).__module__]
     convert = getattr(module, "checkpoint_filter_fn", None) or getattr(module, "_filter_fn", None)
     stems = {value.shape for value in template.backbone.state_dict().values() if is_stem(value)}
-    # timm would also resample the filters of another patch size, which makes another network.
+    # timm would also resample the stem to another patch size, which would make it a different network.
     if convert is None or not stems <= {value.shape for value in tensors.values()}:
-        return None
+        return {}
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of torch, about timm's indexing
+            warnings.simplefilter("ignore")  # torch warns about timm's indexing
             converted = convert(*(dict(tensors), template.backbone)[: len(inspect.signature(convert).parameters)])
     except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-        return None  # they are not this model's tensors
+        return {}  # the tensors belong to another model
     return {name: value for name, value in converted.items() if not value.is_meta}
 
 
 def is_stem(tensor: Tensor) -> bool:
-    """Whether these are the filters of a convolution over RGB pixels."""
+    """Return whether this is the weight of a convolution over RGB pixels."""
     return tensor.ndim == 4 and tensor.shape[1] == 3
 
 
-def _renamed(tensors: Tensors, rules: Iterable[tuple[str, Any]]) -> Tensors:
+def _rename(tensors: StateDict, rules: Iterable[tuple[str, Any]]) -> StateDict:
     for pattern, replacement in rules:
         renamed = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
         tensors = renamed if len(renamed) == len(tensors) else tensors  # no tensor may overwrite another
     return tensors
 
 
-def _joined_attention(tensors: Tensors) -> Tensors:
+def _fuse_qkv(tensors: StateDict) -> StateDict:
     tensors = dict(tensors)
     for name in [name for name in tensors if ".attn.q." in name]:
         parts = [name.replace(".q.", f".{part}.") for part in "qkv"]
@@ -144,7 +133,7 @@ def _joined_attention(tensors: Tensors) -> Tensors:
     return tensors
 
 
-def _for_vit(tensors: Tensors, template: Encoder) -> tuple[Tensors, int | None]:
+def _resize_positions(tensors: StateDict, template: Encoder, antialias: bool) -> tuple[StateDict, int | None]:
     tensors, vit = dict(tensors), template.backbone
     positions, token = tensors.get("pos_embed"), tensors.get("cls_token")
     if vit.pos_embed is None or positions is None or positions.ndim != 3:
@@ -155,6 +144,6 @@ def _for_vit(tensors: Tensors, template: Encoder) -> tuple[Tensors, int | None]:
         tensors["reg_token"] = tensors.pop("register_tokens")
         tensors["cls_token"], positions = token.float() + positions[:, :1], positions[:, 1:]
     n_prefix = vit.pos_embed.shape[1] - template.grid**2
-    # DINOv2's models with registers were trained to have their positions resampled with antialiasing.
-    tensors["pos_embed"] = resample(positions, n_prefix, template.grid, antialias=registers)
+    # DINOv2 with registers always uses antialiasing, in its authors' code and in transformers.
+    tensors["pos_embed"] = resample(positions, n_prefix, template.grid, antialias or registers)
     return tensors, math.isqrt(max(0, positions.shape[1] - n_prefix))

@@ -53,7 +53,7 @@ class GivenFeatures(ExternalEncoder):
         for row, found in enumerate(match_paths(self._paths, dataset)):
             if len({sample.path for sample in found}) > 1:
                 raise UserError(f"In {self._path}, {self._paths[row]} matches several images. Give its folders too.")
-            first = rows.setdeproblem(found[0].path, row) if found else row
+            first = rows.setdefault(found[0].path, row) if found else row
             if first != row and not np.array_equal(self._features[first], self._features[row], equal_nan=True):
                 raise UserError(f"{self._path} has two different features of {found[0].path}.")
         paths = dict.fromkeys(sample.path for shard in needed for sample in shard.samples)

@@ -148,11 +148,11 @@ def _bare_config(request: Wish, part: Part, template: Encoder) -> ModelConfig:
 
 def _mismatch_error(source: str, closest: Part, template: Encoder, has_config: bool) -> UserError:
     spec = template.spec
-    is_variant = not (closest.missing or closest.unexpected) and closest.n_matched > len(closest.mismatched)
-    is_resized = not template.is_vit and "img_size" in spec.arguments and spec.image_size != native_size(spec.name)
-    if is_variant and is_resized:
+    has_same_layers = not (template.is_vit or closest.missing or closest.unexpected)
+    is_resized = "img_size" in spec.arguments and spec.image_size != native_size(spec.name)
+    if has_same_layers and is_resized and closest.n_matched > len(closest.mismatched):
         advice = f"Some shapes depend on the image size. Try --set backbone.image_size={native_size(spec.name)}."
-    elif is_variant or has_config:
+    elif has_config or (has_same_layers and closest.n_matched > 10 * len(closest.mismatched)):  # such as a CIFAR stem
         advice = USE_EVALUATE
     else:
         advice = (

@@ -2,12 +2,14 @@
 
 import os
 import platform
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -143,9 +145,21 @@ def repeatable(where: torch.device) -> Iterator[None]:
         yield
 
 
+def seed_all(seed: int) -> None:
+    """Seed the global random generators of torch, NumPy and Python."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(random.getrandbits(32))
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's global generators, and give the caller's state back afterwards."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-        torch.manual_seed(seed)
+    """Seed the global random generators inside the block, and restore the caller's states afterwards."""
+    with ExitStack() as stack:
+        stack.enter_context(
+            torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
+        )
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_all(seed)
         yield

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from udg_bench.engine import signals, snapshot
-from udg_bench.engine.device import Device, repeatable, seeded
+from udg_bench.engine.device import Device, repeatable, seed_all, seeded
 from udg_bench.engine.group import ALONE, Collectives
 from udg_bench.engine.optim import ScheduledOptimizer
 from udg_bench.errors import DivergedError
@@ -128,7 +128,8 @@ def train(
         signals.Deferred() as held,
     ):
         for step in range(len(losses), task.steps):
-            torch.manual_seed(task.seed * _SEED_STRIDE + group.rank * _RANK_STRIDE + step + 1)  # for dropout
+            # Reseeding each step lets a resumed run repeat dropout, and a method's own random draws.
+            seed_all(task.seed * _SEED_STRIDE + group.rank * _RANK_STRIDE + step + 1)
             for optimizer in task.optimizers:
                 optimizer.prepare(step)
             with torch.no_grad():

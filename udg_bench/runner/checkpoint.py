@@ -25,7 +25,7 @@ def _folder(cache: Cache, job: Address) -> Path:
 
 def _folders(cache: Cache, job: Address) -> list[Path]:
     """Its own, and any in which a release kept the same training's."""
-    return [_folder(cache, job), *cache.equal_folders(replace(job, kind="checkpoints"))]
+    return [_folder(cache, job), *cache.alias_folders(replace(job, kind="checkpoints"))]
 
 
 def discard_checkpoints(cache: Cache, job: Address) -> None:
@@ -62,7 +62,8 @@ def find_checkpoint(workspace: Workspace, job: Address) -> Checkpoint | None:
             )
         return found
     others = [
-        newest_checkpoint(folder, warn) for folder in workspace.cache.older_folders(replace(job, kind="checkpoints"))
+        newest_checkpoint(folder, warn)
+        for folder in workspace.cache.other_code_folders(replace(job, kind="checkpoints"))
     ]
     older = max(filter(None, others), key=lambda checkpoint: checkpoint.step, default=None)
     if not older:

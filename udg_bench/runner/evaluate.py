@@ -39,6 +39,7 @@ from udg_bench.runner.pretrain import ENCODER_FILE, Images, Pretrain
 from udg_bench.runner.rows import Configured
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Address, Artifact
+from udg_bench.store.files import write_array
 from udg_bench.store.predictions import PREDICTIONS_FILE, keep_paths
 from udg_bench.store.records import Planned, Record
 
@@ -111,7 +112,7 @@ class FrozenEncoder:
 
     def _of_shard(self, shard: Shard) -> Features:
         def build(folder: Path) -> dict[str, Any]:
-            np.save(folder / "features.npy", self._extract(shard))
+            write_array(folder / "features.npy", self._extract(shard))
             return {}
 
         held = self._init.held
@@ -192,7 +193,7 @@ class Evaluate(Portable):
         """Of its code, with that which extracts the features."""
         machinery = (*versions.EMBEDDING, *versions.TRAINING) if self.trains else versions.EMBEDDING
         own = [self.evaluator.code.identity, encoder_code().identity]
-        version = self.evaluator.cls.version_for(len(self.split.classes))
+        version = self.evaluator.cls.version_for(len(self.split.classes), self.pretrain.init.is_vit)
         return versions.identity(own, version, *machinery)
 
     @property
@@ -333,7 +334,7 @@ class PlannedCell:
         older = [
             name
             for name, (used, now) in made.items()
-            if not now.is_its_code(used.code) or used.info.get(_RESUMED_OLDER)
+            if not now.matches_code(used.code) or used.info.get(_RESUMED_OLDER)
         ]
         accuracy = score.info["measures"]["accuracy"]  # part of the id, since another kind of CPU can give another
         fields = {
@@ -350,6 +351,8 @@ class PlannedCell:
             "cell_id": planned.cell,
             "id": digest([planned.cell, planned.seed, score_address.key, encoder.code, score.code, older, accuracy]),
         }
+        if planned.options is not None and (self.evaluate.pretrain.row.pretrains or self.evaluate.trains):
+            fields["options"] = planned.options | {"precision": workspace.device.precision}  # known only to the worker
         record = Record.model_validate(fields)
         if self.is_trial:
             return record

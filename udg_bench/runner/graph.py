@@ -153,7 +153,7 @@ def find_pending(graph: Graph, workspace: Workspace) -> Pending:
         return new
 
     def is_kept_by_version(found: Artifact, address: Address) -> bool:
-        return address.is_its_code(found.code) and found.info.get("machinery_source") != machinery_source()
+        return address.matches_code(found.code) and found.info.get("machinery_source") != machinery_source()
 
     for job in graph.jobs:
         pretraining = job.pretrain

@@ -130,7 +130,7 @@ def _checkpoint(job: Pretrain, workspace: Workspace) -> Checkpoint | None:
     """State outside parameters and buffers is in no checkpoint, so a user's method must show that it has none."""
     address = job.address(workspace)
     if job.init.has_fused_batch_norm:  # on several GPUs, releases trained such a backbone without its activations
-        address = replace(address, same_code=frozenset())
+        address = replace(address, aliases=frozenset())
     found = find_checkpoint(workspace, address)
     if not found or job.row.is_built_in:
         return found

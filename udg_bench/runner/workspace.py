@@ -151,12 +151,12 @@ class Workspace:
         """A finished artifact that this run may reuse."""
         found = self.cache.find(address)
         if not found and self.execution.accept_old_code:
-            return self.cache.find_older(address)
+            return self.cache.find_outdated(address)
         return found
 
     def is_outdated(self, address: Address) -> bool:
         """Whether an artifact must be made again only because the code changed."""
-        return not self.find(address) and self.cache.find_older(address) is not None
+        return not self.find(address) and self.cache.find_outdated(address) is not None
 
     def environment(self) -> dict[str, Any]:
         """What a cache entry and its records say about where it was computed."""

@@ -1,7 +1,7 @@
-"""A cache of folders, each named by a digest of all that determines it.
+"""A content-addressed cache of folders.
 
-An artifact is `<kind>/<key>/<code>/`: `key` covers its inputs and settings, and `code` the
-code that computed it. Keeping the two apart lets a run say that only the code changed.
+An artifact is stored in `<kind>/<key>/<code>/`. `key` is a digest of its inputs and settings, and `code` of the code
+that computed it. Keeping the two apart lets a run report that only the code has changed.
 """
 
 import json
@@ -19,10 +19,10 @@ from typing import IO, Any
 import platformdirs
 from filelock import FileLock
 
-from udg_bench.config.versions import RELEASED_CODE
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest, file_digest
-from udg_bench.store.files import claimed, is_held
+from udg_bench.store import migrations
+from udg_bench.store.files import check_can_grow, claimed, is_held
 
 MANIFEST = "artifact.json"
 ARTIFACT_VERSION = 1
@@ -33,16 +33,16 @@ class Address:
     kind: str
     key: str
     code: str
-    former_keys: Callable[[], Iterable[str]] = field(default=tuple, compare=False)  # that older code may have given it
-    same_code: frozenset[str] = field(default=frozenset(), compare=False)  # other names of its code's folder
+    former_keys: Callable[[], Iterable[str]] = field(default=tuple, compare=False)  # its keys under older code
+    aliases: frozenset[str] = field(default=frozenset(), compare=False)  # other folder names for the same code
 
     @staticmethod
-    def of_code(kind: str, key: str, code: str, former_keys: Callable[[], Iterable[str]] = tuple) -> "Address":
-        """`code` is an identity. An empty one also finds what releases cached under a digest of the source."""
-        return Address(kind, key, digest(code), former_keys, frozenset() if code else RELEASED_CODE)
+    def of_code(kind: str, key: str, identity: str, former_keys: Callable[[], Iterable[str]] = tuple) -> "Address":
+        """Build an address from a code identity, which is empty for built-in code at version 1."""
+        return Address(kind, key, digest(identity), former_keys, migrations.code_aliases(identity))
 
-    def is_its_code(self, code: str) -> bool:
-        return code[:16] == self.code[:16] or code[:16] in self.same_code
+    def matches_code(self, code: str) -> bool:
+        return code[:16] == self.code[:16] or code[:16] in self.aliases
 
 
 @dataclass(frozen=True)
@@ -60,33 +60,33 @@ class Cache:
         self._verified: dict[Path, Artifact] = {}
 
     def find(self, address: Address) -> Artifact | None:
-        """The artifact, unless it is absent or damaged."""
+        """Return the artifact, or None if it is missing or damaged."""
         found = self.open(self.folder(address))
-        if found or not address.same_code:
+        if found or not address.aliases:
             return found
-        return next(filter(None, map(self.open, self.equal_folders(address))), None)
+        return next(filter(None, map(self.open, self.alias_folders(address))), None)
 
-    def equal_folders(self, address: Address) -> list[Path]:
-        """Beside its own, those that hold the same computation."""
-        return [folder for folder in self.older_folders(address) if address.is_its_code(folder.name)]
+    def alias_folders(self, address: Address) -> list[Path]:
+        """Return the other folders that hold the same computation."""
+        return [folder for folder in self.other_code_folders(address) if address.matches_code(folder.name)]
 
     def touch(self, artifact: Artifact) -> None:
-        """Note that a run has used it, for `cache prune`."""
+        """Mark an artifact as recently used, for `cache prune`."""
         with suppress(OSError):  # a read-only cache
             (artifact.folder / MANIFEST).touch()
 
-    def find_older(self, address: Address) -> Artifact | None:
-        """The newest artifact that differs from the address in its code alone."""
-        others = map(self.open, self.older_folders(address))
+    def find_outdated(self, address: Address) -> Artifact | None:
+        """Return the newest artifact with the same inputs and settings but different code."""
+        others = map(self.open, self.other_code_folders(address))
         return max(filter(None, others), key=lambda artifact: artifact.created, default=None)
 
-    def older_folders(self, address: Address) -> list[Path]:
+    def other_code_folders(self, address: Address) -> list[Path]:
         own, keys = self.folder(address), (address.key, *address.former_keys())
         parents = (self.folder(replace(address, key=key)).parent for key in keys)
         return [other for parent in parents for other in parent.glob("*") if other != own and not other.suffix]
 
     def fetch(self, address: Address, build: Callable[[Path], dict[str, Any]]) -> Artifact:
-        """The artifact, built if need be: `build` fills a folder and returns facts to keep."""
+        """Return the artifact, building it if needed. `build` fills a folder and returns the artifact's `info`."""
         found = self.find(address)
         if found:
             return found
@@ -97,56 +97,57 @@ class Cache:
                 return self.find(address) or self._build(address, folder, build)
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps `cache prune` away."""
+    def in_use(self) -> Iterator[Path]:
+        """Hold a lock that blocks `cache prune`, and yield its path."""
         path = self.root / "running" / f"{uuid.uuid4().hex}.lock"
         try:
             with ExitStack() as stack:
                 with suppress(OSError):  # a run that needs nothing new works on a read-only cache
                     stack.enter_context(claimed(path))
-                yield
+                yield path
         finally:
             with suppress(OSError):
                 path.unlink()
 
     def is_in_use(self) -> bool:
-        """Also by a command that is building an entry."""
+        """Return whether any command is running jobs or building an artifact."""
         partials = self.root.glob("*/*/*.partial")
         return any(map(is_held, [*self.root.glob("running/*.lock"), *(p.with_suffix(".lock") for p in partials)]))
 
     @contextmanager
     def scratch_file(self) -> Iterator[IO[bytes]]:
-        """A temporary file on the cache's disk, which is larger than most temporary folders."""
+        """Open a temporary file on the cache's disk, which usually has more room than the system's."""
         with self.writing(), TemporaryFile(dir=self.root) as file:
             yield file
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Turns a full or read-only disk into one message."""
+        """Turn a full or read-only disk into a `UserError`."""
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:
             root, place = self.root.absolute(), Path(str(error.filename or self.root)).absolute()
             if error.errno is None or not (place.is_relative_to(root) or root.is_relative_to(place)):
-                raise  # a method's own file, say
+                raise  # not a cache file: a method may have opened its own
             raise UserError(
                 f"Cannot write to the cache {self.root}: {error.strerror or error}. "
-                "Choose a writable folder with room, using --cache."
+                "Free some space, or choose a writable folder with --cache."
             ) from error
 
     def survey(self, kind: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Each artifact's folder and facts, without checking its files."""
+        """Yield each artifact's folder and `info`, without verifying its files."""
         for path in sorted(self.root.glob(f"{kind}/*/*/{MANIFEST}")):
             manifest = None if path.parent.suffix else _read_manifest(path.parent)
             if manifest:
                 yield path.parent, manifest["info"]
 
     def open(self, folder: Path) -> Artifact | None:
+        """Return the artifact in a folder, or None unless all its files are intact."""
         if folder not in self._verified:
             manifest = _read_manifest(folder)
             try:
-                if not manifest or any(file_digest(folder / name) != sha for name, sha in manifest["files"].items()):
+                if not manifest or not all(_is_intact(folder / name, sha) for name, sha in manifest["files"].items()):
                     return None
             except OSError:
                 return None
@@ -161,8 +162,12 @@ class Cache:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         try:
-            info = json.loads(json.dumps(build(partial)))
-            files = {p.relative_to(partial).as_posix(): file_digest(p) for p in partial.rglob("*") if p.is_file()}
+            try:
+                info = json.loads(json.dumps(build(partial)))
+            except Exception:
+                _complete_files(partial)  # libraries report a full disk in many ways, so let the system name it
+                raise
+            files = {path.relative_to(partial).as_posix(): file_digest(path) for path in _complete_files(partial)}
             created = datetime.now(UTC).isoformat(timespec="milliseconds")
             body = {"code": address.code, "created": created, "info": info, "files": files}
             manifest = {"schema_version": ARTIFACT_VERSION, "sha256": digest(body), **body}
@@ -173,6 +178,18 @@ class Cache:
             shutil.rmtree(partial, ignore_errors=True)
         self._verified[folder] = Artifact(folder, info, address.code, created)
         return self._verified[folder]
+
+
+def _complete_files(folder: Path) -> list[Path]:
+    """List the files that a build wrote, and raise if one was cut short. Some libraries ignore a failed write."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    for path in files:
+        check_can_grow(path)
+    return files
+
+
+def _is_intact(path: Path, sha256: str) -> bool:
+    return file_digest(path) == sha256 and not migrations.is_truncated(path)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:

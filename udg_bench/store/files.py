@@ -1,11 +1,13 @@
-"""Writing a file whole or not at all, and never over a user's own; and locks that end with their process."""
+"""Atomic file writes, and locks that are released when their process ends."""
 
+import io
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,7 +18,7 @@ _LARGEST_OWN_FILE = 1 << 30  # bytes
 
 
 def check_replaceable(path: Path, signature: bytes) -> None:
-    """Refuses a file that lacks the pattern that udg-bench leaves in its own."""
+    """Refuse to overwrite a file unless it matches `signature`, a pattern found in udg-bench's own output."""
     if not os.path.lexists(path):
         return
     is_plain = path.is_file() and path.stat().st_size <= _LARGEST_OWN_FILE
@@ -25,7 +27,7 @@ def check_replaceable(path: Path, signature: bytes) -> None:
 
 
 def write_whole(path: Path, *pieces: bytes, durable: bool = False) -> None:
-    """`durable` waits for the disk, so that the file also outlives a loss of power."""
+    """Write a file atomically. `durable` also syncs it to disk, so that it survives a power loss."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -39,9 +41,26 @@ def write_whole(path: Path, *pieces: bytes, durable: bool = False) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_array(path: Path, array: Any) -> None:
+    """Write a `.npy` file. Given a path, `np.save` can miss that the disk is full."""
+    import numpy as np  # too slow to import for commands that write no array
+
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    path.write_bytes(buffer.getbuffer())
+
+
+def check_can_grow(path: Path) -> None:
+    """Raise the system's error if a file ends where a full disk or a size limit stopped its writer."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        file.write(b"\0")
+        file.truncate(size)
+
+
 @contextmanager
 def claimed(path: Path) -> Iterator[bool]:
-    """Take a lock unless another process holds it, and tell which happened."""
+    """Try to take a lock without waiting, and yield whether it was acquired."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path, timeout=0)
     try:
@@ -59,7 +78,7 @@ def is_held(path: Path) -> bool:
     try:
         if not path.exists():
             return False
-        with claimed(path) as free:
-            return not free
-    except OSError:  # a cache that we may only read
+        with claimed(path) as acquired:
+            return not acquired
+    except OSError:  # a read-only cache
         return False

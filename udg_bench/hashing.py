@@ -14,7 +14,7 @@ IMPORTED_AT = time.time()
 
 
 def plain(value: Any) -> Any:
-    """A value as JSON would give it back: dataclasses become dicts, and tuples lists."""
+    """Round-trip a value through JSON, so that dataclasses become dicts and tuples become lists."""
     return json.loads(json.dumps(value, default=dataclasses.asdict))
 
 
@@ -29,12 +29,12 @@ def file_digest(path: Path) -> str:
 
 @lru_cache(maxsize=1024)
 def source_digest(source: str | bytes) -> str:
-    """Of Python source without its comments, docstrings, layout and error messages, alike on every Python version."""
+    """Hash Python source without comments, docstrings, layout and error messages, the same on every Python version."""
     return digest(_tree(ast.parse(source)))
 
 
 def _tree(node: Any) -> Any:
-    """Empty fields are left out, since new versions of Python add them."""
+    """Convert a syntax tree to JSON values. Empty fields are left out, since new Python versions add them."""
     if isinstance(node, list):
         return [_tree(item) for item in node if not (isinstance(item, ast.Expr) and _is_text(item.value))]
     if isinstance(node, ast.Constant) or not isinstance(node, ast.AST):

@@ -104,7 +104,7 @@ def test_lists(cli):
         "dn2a",
     ]
     assert {"pacs-cross", "pacs-in-domain", "demo-cross", "demo-in-domain", "vlcs-cross"} <= set(names["protocols"])
-    assert {"smoke", "cpu", "paper"} <= set(names["presets"])
+    assert {"smoke", "laptop", "paper"} <= set(names["presets"])
     assert names["datasets"]["demo"]["synthetic"]
     assert all(name in cli("list", what).stdout for what, items in names.items() for name in items)
     assert cli("list", "methods").stdout.count("reconstructed") == 6
@@ -150,6 +150,6 @@ def test_the_plan_says_which_weights_were_taken_and_where_each_fact_comes_from(r
     )
     lines = [line for line in run_tiny.stderr.splitlines() if line.startswith("weights")]
     assert "state/_orig_mod.net" in lines[0]
-    assert [line.split()[1] for line in lines[1:]] == ["heads:", "pooling:", "normalisation:", "image"]
+    assert [line.split()[1] for line in lines[1:]] == ["heads:", "pooling:", "normalization:", "image"]
     assert "mean 0.4 and deviation 0.2 (from the settings)" in lines[3]
     assert "Warning" not in run_tiny.stderr

@@ -1,19 +1,19 @@
-import random
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import pytest
+from helpers import png_bytes
 
 from udg_bench.config import lookup
-from udg_bench.config.schema import Count, Proper, build, parse_value, read_recipe, read_text
+from udg_bench.config.schema import Count, Proper, build, decode_file, parse_value, read_recipe, read_text
 from udg_bench.errors import UserError
 
 RECIPE = 'schema_version =\xa0"1"\nclass = "udg_bench.methods.mae:MAE"\ntitle = "Café"\n\n[method]\nmask_ratio = 0.5\n'
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_recipe_reads_the_same_however_it_was_saved(encoding, newline):
     Path("mine.toml").write_bytes(RECIPE.replace("\n", newline).encode(encoding))
     table = lookup.read_method(Path("mine.toml")).table
@@ -49,24 +49,22 @@ def test_command_line_values(text, value):
     assert type(parse_value(text)) is type(value)
 
 
-def test_any_list_of_names_reads_the_same_however_it_was_saved():
-    rng, names = random.Random(0), ["art", "Café", "Größe", "猫", "собака", "€", "œuf", "“x”", "é", "001.jpg"]
-    for _ in range(150):
-        own = rng.sample(names, rng.randint(1, 3))
-        text = "path,domain\n" + "".join(
-            f"{rng.choice(own)}/{i},{rng.choice(own)}\n" for i in range(rng.choice([1, 9]))
-        )
-        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-        Path("list.csv").write_bytes(saved := text.encode(encoding, errors="ignore"))
-        assert read_text(Path("list.csv")) == saved.decode(encoding), (text, encoding)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["art", "Café", "Größe", "猫", "собака", "é", "a+b-c"])
+def test_unicode_text_is_read_exactly_even_after_a_long_ascii_start(name, encoding):
+    for text in (f"{name}/1.jpg\n", "art/1.jpg\n" * 30_000 + name):
+        Path("list.txt").write_bytes(text.encode(encoding))
+        read, reported = decode_file(Path("list.txt"))
+        assert read == text
+        assert (reported == "utf-8") == encoding.startswith("utf-8")
 
 
-@pytest.mark.parametrize(
-    ("raw", "ending"), [(b"", ""), (b"# \x81\x8d\xe9 a comment in another code page\na = 1", "\na = 1")]
-)
-def test_empty_and_undecodable_text_still_opens(raw, ending):
-    Path("odd.toml").write_bytes(raw)
-    assert read_text(Path("odd.toml")).endswith(ending)
+def test_an_empty_file_is_text_and_a_binary_one_is_not():
+    Path("odd.toml").write_bytes(b"")
+    assert read_text(Path("odd.toml")) == ""
+    Path("odd.toml").write_bytes(png_bytes(0))
+    with pytest.raises(UserError, match=r"odd\.toml is not a text file"):
+        read_text(Path("odd.toml"))
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from helpers import ALL_METHODS, make_method, refused
 import udg_bench
 from udg_bench.config import lookup
 from udg_bench.evaluation.evaluators import EVALUATORS
+from udg_bench.runner.identity import code_of
 from udg_bench.runner.rows import Resolver
 from udg_bench.runner.trial import pretrain
 
 HEAD = "from dataclasses import dataclass\nfrom udg_bench import method_class, register_method\n"
+EVALUATOR_CODE = {name: code_of(cls) for name, cls in EVALUATORS.items()}
 DIMAE = "method_class('dimae')"
 
 
@@ -22,15 +24,13 @@ def subclass(parent, name="child", body=None, **recipe):
     return udg_bench.register_method(name, **recipe)(type(name, (parent,), {"__module__": __name__, **(body or {})}))
 
 
-def settings(name, preset="cpu", family="vit", plugins=None):
+def settings(name, preset="laptop", family="vit", plugins=None):
     recipe = (plugins or lookup.Plugins()).methods[name]
-    cls = udg_bench.config.plugins.load_class(recipe)
-    return (
-        Resolver(lookup.preset_chain(preset), dict(EVALUATORS.items())).row(recipe, cls, family, {}, {}).all_settings()
-    )
+    code = code_of(udg_bench.config.plugins.load_class(recipe))
+    return Resolver(lookup.preset_chain(preset), EVALUATOR_CODE).row(recipe, code, family, {}, {}).all_settings()
 
 
-def changes(name, parent, preset="cpu", family="vit"):
+def changes(name, parent, preset="laptop", family="vit"):
     own, inherited = settings(name, preset, family), settings(parent, preset, family)
     return {key: value for key, value in own.items() if value != inherited[key]}
 
@@ -52,7 +52,7 @@ def test_an_empty_subclass_has_its_parents_settings_search_and_needs_at_every_pr
         for key in ("needs_vit", "uses_domains", "reconstructed", "evaluator", "version"):
             assert getattr(child, key) == getattr(parent, key)
         assert (child.title, child.citation) == ("", "")
-        for preset in ("paper", *parent.presets):
+        for preset in ("paper", "small", "smoke"):
             for family in ("vit", "resnet"):
                 assert settings(f"my-{name}", preset, family, plugins) == settings(name, preset, family, plugins)
 
@@ -65,7 +65,7 @@ def test_a_run_gives_a_subclass_in_a_file_its_parents_encoder_and_evaluator(run_
     assert [record["evaluator"] for record in run_tiny("my-erm", plugins="mine.py")] == ["finetune"]
 
 
-@pytest.mark.parametrize("preset", ["smoke", "dinov2", "paper"])
+@pytest.mark.parametrize("preset", ["smoke", "small", "paper"])
 def test_what_a_subclass_states_wins_over_its_parents_presets(preset):
     subclass(udg_bench.method_class("dimae"), optimizer={"lr": 0.007}, method={"decoder_depth": 3})
     assert changes("child", "dimae", preset) == {"optimizer.lr": 0.007, "method.decoder_depth": 3}
@@ -74,9 +74,21 @@ def test_what_a_subclass_states_wins_over_its_parents_presets(preset):
     assert changes("on-vit", "byol", preset, "resnet") == {}
 
 
+def test_only_recipes_with_shared_defaults_take_the_presets_optimizer():
+    published = {"name": "sgd", "lr": 0.3}
+    subclass(udg_bench.LoopMethod, "own", optimizer=published)
+    subclass(udg_bench.LoopMethod, "shared", optimizer=published, shared_defaults=True)
+    assert changes("shared", "own", "paper") == {}
+    assert changes("shared", "own", "small") == {
+        "optimizer.name": "adamw",
+        "optimizer.lr": 1e-3,
+        "optimizer.warmup": 0.1,
+    }
+
+
 def test_a_subclass_of_a_users_method_inherits_through_it():
     middle = subclass(udg_bench.method_class("mae"), "middle", optimizer={"lr": 0.007}, version=2)
-    subclass(middle, presets={"cpu": {"method": {"mask_ratio": 0.5}}}, version=3)
+    subclass(middle, presets={"laptop": {"method": {"mask_ratio": 0.5}}}, version=3)
     assert changes("child", "mae") == {"optimizer.lr": 0.007, "method.mask_ratio": 0.5}
     assert changes("child", "mae", "paper") == {"optimizer.lr": 0.007}
     assert lookup.Plugins().methods["child"].table.version == 4

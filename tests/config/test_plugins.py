@@ -8,7 +8,7 @@ import pytest
 from helpers import ONE_CELL, refused
 
 SKELETON = """
-import random
+import os
 import torch
 from udg_bench import LoopMethod, register_method
 
@@ -66,7 +66,10 @@ BROKEN = {
     "zero": ("the loss reaches the encoder", "def loss(self, batch):\n    return 0 * self.plain(batch)"),
     "dropout": ("embed is deterministic", HOOK.format("torch.nn.functional.dropout(z)")),
     "centred": ("embed is independent of the batch", HOOK.format("z - z.mean(dim=0)")),
-    "unseeded": ("a seed repeats", "def loss(self, batch):\n    return self.plain(batch) * random.random()"),
+    "unseeded": (
+        "a seed repeats",
+        "def loss(self, batch):\n    return self.plain(batch) * (1 + int.from_bytes(os.urandom(2)))",
+    ),
     "loose state": (
         "saved state restores",
         """

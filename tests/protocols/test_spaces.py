@@ -12,14 +12,14 @@ import udg_bench
 from udg_bench.config import lookup
 from udg_bench.config.recipes import Dimension
 from udg_bench.evaluation.evaluators import EVALUATORS
-from udg_bench.protocols import tuning as rules
-from udg_bench.protocols import tuning as spaces
+from udg_bench.protocols import tuning
+from udg_bench.runner.identity import code_of
 from udg_bench.runner.rows import Resolver, method_class
 
 
 def drawn(written, default, count, key="method.x"):
-    space = spaces.resolve({key: Dimension.read(key, written)}, {key: default})
-    return space[key], [spaces.trial_settings(space, {key: default}, index)[key] for index in range(count)]
+    space = tuning.resolve({key: Dimension.read(key, written)}, {key: default})
+    return space[key], [tuning.trial_settings(space, {key: default}, index)[key] for index in range(count)]
 
 
 @given(st.floats(1e-6, 10), st.floats(2, 1000), st.text("abc.", min_size=1, max_size=6))
@@ -48,8 +48,8 @@ def test_each_kind_of_dimension():
     ]:
         interval, values = drawn(written, default, 100)
         assert (interval.low, interval.high) == ends == pytest.approx((min(values), max(values)), rel=0.06)
-    assert spaces.resolve({"x": Dimension(times=(0.2, 5))}, {"x": 0.0}) == {}
-    assert [spaces.Values((1, 2, 3)).is_edge(value) for value in (1, 2, 3)] == [True, False, True]
+    assert tuning.resolve({"x": Dimension(times=(0.2, 5))}, {"x": 0.0}) == {}
+    assert [tuning.Values((1, 2, 3)).is_edge(value) for value in (1, 2, 3)] == [True, False, True]
 
 
 def test_the_trials_never_change():
@@ -58,26 +58,26 @@ def test_the_trials_never_change():
 
 
 def test_the_earliest_of_the_best_wins_and_a_diverged_trial_loses():
-    assert rules.winner([None, 0.0]) == 1
-    assert rules.winner([50, 60, None, 60]) == 1
-    assert rules.winner([None]) is None
-    assert rules.score([40, 60]) == 50
-    assert rules.score([90, None]) is None
+    assert tuning.winner([None, 0.0]) == 1
+    assert tuning.winner([50, 60, None, 60]) == 1
+    assert tuning.winner([None]) is None
+    assert tuning.score([40, 60]) == 50
+    assert tuning.score([90, None]) is None
 
 
 @pytest.mark.parametrize("preset", list(lookup.presets()))
 def test_every_method_has_a_valid_space_of_the_same_width(preset):
-    resolver, widths = Resolver(lookup.preset_chain(preset), dict(EVALUATORS.items())), {}
+    resolver, widths = Resolver(lookup.preset_chain(preset), {n: code_of(cls) for n, cls in EVALUATORS.items()}), {}
     for name in ALL_METHODS:
         recipe = lookup.built_in_methods()[name]
         for family in ["vit", "resnet"][: 2 - recipe.table.needs_vit]:
-            row = resolver.row(recipe, method_class(recipe), family, {}, {})
+            row = resolver.row(recipe, code_of(method_class(recipe)), family, {}, {})
             usual, wanted = row.all_settings(), recipe.table.dimensions()
-            space = spaces.resolve(wanted, usual)
+            space = tuning.resolve(wanted, usual)
             widths[name, family] = len(space)
             for end in (0, -1):
-                resolver.row(recipe, row.cls, family, {key: one.extremes()[end] for key, one in space.items()}, {})
-            ranges = {key: one for key, one in space.items() if isinstance(one, spaces.Interval)}
+                resolver.row(recipe, row.code, family, {key: one.extremes()[end] for key, one in space.items()}, {})
+            ranges = {key: one for key, one in space.items() if isinstance(one, tuning.Interval)}
             assert all(one.low <= usual[key] <= one.high for key, one in ranges.items()), name
     assert widths == {(name, family): 5 * (name in PRETRAINING) for name, family in widths}
 

@@ -15,6 +15,7 @@ from udg_bench.hashing import source_digest
 from udg_bench.methods.mae import MAE
 from udg_bench.progress import Progress
 from udg_bench.runner import rows as resolve
+from udg_bench.runner.identity import Code
 from udg_bench.runner.plan import make_plan, open_workspace
 from udg_bench.runner.spec import RunSpec
 
@@ -88,7 +89,8 @@ def test_a_new_field_and_a_new_section_leave_old_encoders_in_use_and_old_records
     config = make_dataclass("Config", [("shift", float, 0.0)], bases=(MAE.Config,), frozen=True)
     section = make_dataclass("Section", [("strength", float, 0.5)], frozen=True)
     grown = make_dataclass("Grown", [("new", section, field(default_factory=section))], bases=(Settings,), frozen=True)
-    monkeypatch.setattr(MAE, "Config", config)
+    monkeypatch.setattr(MAE, "Config", config)  # as a later release might
+    monkeypatch.setattr(Code, "check_unpatched", lambda self: None)
     monkeypatch.setattr(resolve, "Settings", grown)
 
     assert run_tiny("mae", missing=True, results="results")[0]["id"] == old["id"]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -9,18 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import refused, write
+from helpers import ALL_METHODS, refused, write
 from PIL import Image
 from torch import nn
 
 import udg_bench
-from udg_bench.config import loaded
 from udg_bench.errors import UserError
 from udg_bench.evaluation.evaluators.knn import KNN
-from udg_bench.hashing import PACKAGE
+from udg_bench.hashing import PACKAGE, digest, source_digest
 from udg_bench.methods.dimae import DiMAE
-from udg_bench.runner import identity as code
-from udg_bench.runner.identity import files_of
+from udg_bench.runner import identity
+from udg_bench.runner.identity import Code, code_of, source_files
 
 METHOD = """
 import sys, udg_bench
@@ -114,6 +114,7 @@ def test_another_score_from_the_same_inputs_replaces_no_record(records, monkeypa
     cell = ("--method=no-pretrain", "--targets=poster", "--evaluator=knn", "--fractions=100", "--results=results")
     (first,) = records(*cell)
     monkeypatch.setattr(KNN, "predict", lambda self, inputs: np.zeros(len(inputs), dtype=np.int64))
+    monkeypatch.setattr(Code, "check_unpatched", lambda self: None)
     (second,) = records(*cell, "--cache=another")
     assert first["evaluation"]["key"] == second["evaluation"]["key"]
     assert first["accuracy"] != second["accuracy"]
@@ -135,16 +136,104 @@ def test_two_modules_with_equal_tensors_are_not_seeds_of_one_row(on_tiny, rows):
     stem = nn.Conv2d(3, 4, 8, 8)
     for seed, activation in ((0, nn.ReLU()), (1, nn.Tanh()), (2, nn.ReLU())):
         model = nn.Sequential(stem, activation, nn.Flatten())
-        udg_bench.evaluate(model, name="mine", image_size=32, shots=2, seeds=seed, results="r", **on_tiny)
+        udg_bench.evaluate(
+            model, name="mine", image_size=32, mean=0, std=1, shots=2, seeds=seed, results="r", **on_tiny
+        )
     assert sorted(cells["photo"]["n"] for _, cells in rows()) == [1, 2]
 
 
-def test_a_notebooks_class_is_one_row_until_its_code_or_a_value_that_it_uses_changes(run_tiny, rows):
-    cell = METHOD.format(outside="", inside="").replace("lossy.loss(", "SCALE * loss(")
-    for seed, (loss, scale) in enumerate([(LOSS_A, 1), (LOSS_A, 1), (LOSS_B, 1), (LOSS_A, 2)]):
-        exec(cell + loss, {"__name__": "notebook", "SCALE": scale})
-        run_tiny("mine", seeds=seed, results="r")
-    assert sorted(cells["photo"]["n"] for _, cells in rows()) == [1, 1, 2]
+def test_a_notebooks_class_has_a_new_row_in_each_run_whose_seeds_stay_together(run_tiny, rows):
+    namespace = {"__name__": "notebook"}
+    exec(METHOD.format(outside="", inside="").replace("lossy.loss(", "SCALE * loss(") + LOSS_A, namespace)
+    for scale, seeds in ((1, [0, 1]), (2, [2])):
+        namespace["SCALE"] = scale
+        run_tiny("mine", seeds=seeds, results="r")
+        assert "nothing is reused" in run_tiny.stderr
+    assert sorted(cells["photo"]["n"] for _, cells in rows()) == [1, 2]
+
+
+def test_a_closure_is_one_evaluator_within_a_run_and_another_in_the_next(run_tiny):
+    def register(label):
+        udg_bench.register_evaluator("constant")(lambda train, labels, test: torch.full((len(test),), label))
+
+    runs = []
+    for label in (0, 1):
+        register(label)
+        runs.append({record["code"]["evaluator"] for record in run_tiny("mae,no-pretrain", evaluator="constant")})
+    assert list(map(len, runs)) == [1, 1]
+    assert runs[0] != runs[1]
+
+
+def test_swapping_two_helper_files_trains_again(run_tiny):
+    plugin = METHOD.format(outside="import lossy, spare", inside="").encode()
+    records = []
+    for used, spare in ((LOSS_A, LOSS_B), (LOSS_B, LOSS_A), (LOSS_A, LOSS_B)):
+        write({"mine.py": plugin, "lossy.py": used.encode(), "spare.py": spare.encode()}, "own")
+        records += run_tiny("mine", plugins="own/mine.py")
+    assert records[0]["encoder_sha256"] != records[1]["encoder_sha256"]
+    assert records[0]["id"] == records[2]["id"]
+
+
+def test_a_one_file_plugin_is_identified_by_its_source_alone(run_tiny):
+    """Earlier releases cached it under this identity."""
+    source = METHOD.format(outside="", inside="").replace("lossy.", "") + LOSS_A
+    Path("mine.py").write_text(source)
+    (record,) = run_tiny("mine", plugins="mine.py")
+    assert record["code"]["method"] == digest([[digest([source_digest(source)])[:16]], 1, {}])[:16]
+
+
+def test_plugins_in_two_folders_each_get_their_own_helper(run_tiny):
+    for name, loss in (("one", LOSS_A), ("two", LOSS_B)):
+        plugin = METHOD.format(outside="import lossy", inside="").replace('"mine"', f'"{name}"')
+        write({"mine.py": plugin.encode(), "lossy.py": loss.encode()}, name)
+    both = {"method": "one,two", "plugins": ["one/mine.py", "two/mine.py"]}
+    one, two = run_tiny(**both)
+    assert one["encoder_sha256"] != two["encoder_sha256"]
+    Path("one/lossy.py").write_text(LOSS_B)
+    assert run_tiny(**both)[0]["encoder_sha256"] == two["encoder_sha256"]
+
+
+PATCHES = {
+    "methods.dimae.DiMAE.prepare": lambda self, batch: None,
+    "methods.dimae.DiMAE.after_step": lambda self, progress: None,  # inherited until now
+    "methods.mae.MAE.takes_stored_decoder": False,
+    "methods.base.LoopMethod.setup": lambda self, sources: None,
+    "methods.dimae.mix": lambda kind, images, *arguments: images,
+    "nn.stylemix._TINY": 1.0,
+    "data.augment.View.recolour": lambda self, images, draws: images,
+    "evaluation.evaluators.linear.LinearProbe.predict": lambda self, inputs: np.zeros(len(inputs), dtype=np.int64),
+    "evaluation.evaluators.knn._PAIRS_AT_ONCE": 1,
+}
+
+
+def test_patched_built_in_code_is_refused_and_never_reaches_the_cache(run_tiny, monkeypatch):
+    first = run_tiny("dimae")
+    for target, value in PATCHES.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(f"udg_bench.{target}", value)
+            with pytest.raises(UserError, match=r"was patched.*subclass"):
+                run_tiny("dimae", seeds=[0, 1])
+    assert len(list(Path("cache").glob("encoders/*/*/artifact.json"))) == 1
+    assert run_tiny("dimae") == first
+
+
+def test_a_plugin_that_patches_its_parent_is_refused(run_tiny, monkeypatch):
+    monkeypatch.setattr(DiMAE, "loss", DiMAE.loss)  # undoes the plugin's patch afterwards
+    Path("mine.py").write_text(
+        "import functools, udg_bench\nParent = udg_bench.method_class('dimae')\nloss = Parent.loss\n"
+        "Parent.loss = functools.wraps(loss)(lambda self, batch: 2 * loss(self, batch))\n"
+        "@udg_bench.register_method('mine')\nclass Mine(Parent): pass\n"
+    )
+    for method in ("mine", "dimae"):
+        with pytest.raises(UserError, match=r"dimae\.DiMAE was patched"):
+            run_tiny(method, plugins="mine.py")
+
+
+def test_no_shipped_method_counts_as_patched_or_edited():
+    for name in ALL_METHODS:
+        code = code_of(udg_bench.method_class(name))
+        code.check_unpatched()
+        assert code.identity == ""
 
 
 def test_scores_of_an_evaluator_that_was_edited_in_between_are_never_subtracted(run_tiny, rows, cli):
@@ -160,64 +249,49 @@ def test_scores_of_an_evaluator_that_was_edited_in_between_are_never_subtracted(
 
 
 def test_a_built_in_method_is_made_of_its_own_parts_and_no_shared_machinery():
-    files = {file.relative_to(PACKAGE).as_posix() for file in files_of(DiMAE)[0]}
-    assert {name.partition("/")[0] for name in files} == {"methods", "nn"}
+    files = {file.relative_to(PACKAGE).as_posix() for file in source_files(DiMAE)}
+    assert not {name.partition("/")[0] for name in files} & {"engine", "runner"}
     assert {"methods/mae.py", "nn/stylemix.py"} <= files
     assert not {"methods/moco_v3.py", "nn/contrastive.py"} & files
 
 
 @pytest.fixture
 def edit(monkeypatch):
-    """As if one of udg-bench's files had been changed before Python started."""
+    """Make one of udg-bench's files read as if it had been edited."""
+    read_bytes = Path.read_bytes
 
-    def change(name, rewrite):
-        monkeypatch.setitem(loaded.SOURCES, PACKAGE / name, [rewrite((PACKAGE / name).read_bytes())])
-        monkeypatch.setattr(code, "_is_stale", lambda file: False)
+    def append(name, text):
+        monkeypatch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + text * (path == PACKAGE / name))
 
-    return change
+    return append
 
 
-def test_an_edit_in_the_clone_trains_that_method_again_in_a_row_that_says_so(run_tiny, edit, rows):
+def test_an_edit_in_the_clone_trains_that_method_again_in_a_row_that_says_so(run_tiny, edit, rows, monkeypatch):
     run_tiny("dimae,moco-v3", results="r")
-    edit("nn/stylemix.py", lambda source: source + b"\nCONSTANT = 2\n")
+    edit("nn/stylemix.py", b"\nCONSTANT = 2\n")
+    with pytest.raises(UserError, match=r"stylemix\.CONSTANT .* edited after Python loaded it.*restart"):
+        run_tiny("dimae")
+    monkeypatch.setattr("udg_bench.nn.stylemix.CONSTANT", 2, raising=False)  # as after a restart
     run_tiny("dimae,moco-v3", results="r")
     assert "pretrain  1 to run, 1 cached" in run_tiny.stderr
     assert sorted(name for name, _ in rows()) == ["dimae", "dimae, edited", "moco-v3"]
 
 
-def test_a_clean_up_discards_nothing(run_tiny, edit, monkeypatch):
-    first = run_tiny("mae")
-    edit(
-        "methods/base.py", lambda source: source.replace(b"import itertools\n", b"import math\n") + b"import itertools"
-    )
-    assert run_tiny("mae") == first
-
-    renamed = (PACKAGE / "methods/base.py").read_bytes().replace(b"_IMAGES_AT_ONCE", b"_CHUNK")
-    edit("methods/base.py", lambda source: renamed)
-    assert code.code_of(DiMAE).is_edited
-    monkeypatch.setitem(code._pins(), "methods/base.py", code._own_digest(renamed))
-    assert run_tiny("mae") == first
+def test_a_comment_or_a_newly_pinned_edit_keeps_the_shipped_identity(edit, monkeypatch):
+    edit("methods/base.py", b"\n# A remark.\n")
+    assert code_of(DiMAE).identity == ""
+    edit("methods/base.py", b"\nCONSTANT = 2\n")
+    assert code_of(DiMAE).is_edited
+    monkeypatch.setattr(identity, "_pins", identity.present_pins)
+    assert code_of(DiMAE).identity == ""
 
 
-def test_an_edit_that_python_has_not_loaded_stops_the_run(run_tiny, monkeypatch):
-    file = PACKAGE / "nn" / "stylemix.py"
-    monkeypatch.setitem(loaded.SOURCES, file, [file.read_bytes() + b"\nCONSTANT = 2\n"])
-    with pytest.raises(UserError, match=r"stylemix\.py was edited after Python loaded it.*Restart"):
-        run_tiny("dimae")
-
-
-def test_a_module_that_was_reloaded_after_an_edit_reuses_nothing(monkeypatch):
-    folder = str(write({"edited_live.py": b"class A:\n    x = 1\n"}, "live").resolve())
-    monkeypatch.syspath_prepend(folder)
-    loaded.remember_sources([folder])
-    module = importlib.import_module("edited_live")
-    before = code.code_of(module.A)
-    Path("live/edited_live.py").write_text("class A:\n    x = 2\n")
-    assert code.code_of(module.A) == before
-    importlib.reload(module)  # other modules may still hold the old class
-    one, other = code.code_of(module.A), code.code_of(module.A)
-    assert before.identity != one.identity == other.identity
-    assert one.cache_key != other.cache_key
+def test_an_imported_module_that_changed_since_python_started_reuses_nothing(monkeypatch):
+    monkeypatch.syspath_prepend(write({"edited_live.py": b"class A:\n    x = 1\n"}, "live").resolve())
+    cls = importlib.import_module("edited_live").A
+    assert code_of(cls).identity != code_of(cls).identity
+    monkeypatch.setattr(identity, "IMPORTED_AT", math.inf)
+    assert code_of(cls).identity == code_of(cls).identity
 
 
 def test_what_the_last_release_cached_is_not_computed_again(run_tiny):

@@ -19,7 +19,7 @@ from udg_bench.hashing import PACKAGE
 @click.argument("name")
 @click.option("--out", type=click.Path(path_type=Path), metavar="FILE", help="[default: NAME.py]")
 def new_method(name: str, out: Path | None) -> None:
-    """Write a short working method, to edit into your own."""
+    """Write a short working method as a template for your own."""
     check_name(name)
     if name in lookup.Plugins().methods:
         raise UserError(f"There is already a method named {name!r}. Choose another name.")

@@ -42,7 +42,7 @@ def _methods(plugins: lookup.Plugins) -> list[dict[str, Any]]:
 
 
 def _evaluators(plugins: lookup.Plugins) -> list[dict[str, Any]]:
-    """The built-in ones are described without importing them, since they import torch."""
+    """Describe the evaluators. Built-in ones are parsed rather than imported, since they import torch."""
     known, items = plugins.extend(EVALUATORS), []
     for name in known:
         file = Path(evaluators.__path__[0], f"{name.replace('-', '_')}.py")
@@ -100,16 +100,17 @@ def list_(what: str, plugins: tuple[str, ...], as_json: bool) -> None:
 def settings(method: str, preset: str, backbone: str | None, plugins: tuple[str, ...], as_json: bool) -> None:
     """Show the keys that --set takes for METHOD, with their values at a preset."""
     from udg_bench.nn.architectures import family
+    from udg_bench.runner.identity import code_of
     from udg_bench.runner.rows import Resolver, method_class, resolve_backbone
 
     presets, overrides = lookup.preset_chain(preset), {"backbone.name": backbone} if backbone else {}
     found = _plugins(plugins)
-    resolver = Resolver(presets, dict(found.extend(EVALUATORS).items()))
+    resolver = Resolver(presets, {name: code_of(cls) for name, cls in found.extend(EVALUATORS).items()})
     with redirect_stdout(sys.stderr):
         recipe, *_ = found.choose(found.methods, [method]).values()
         _warn(found)
         kind = family(resolve_backbone(presets, overrides).name)
-        values = resolver.row(recipe, method_class(recipe), kind, overrides, {}).all_settings()
+        values = resolver.row(recipe, code_of(method_class(recipe)), kind, overrides, {}).all_settings()
     if as_json:
         click.echo(json.dumps(values, indent=1))
     else:

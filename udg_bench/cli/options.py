@@ -1,4 +1,4 @@
-"""Options that several commands take. Those of a run are declared in `RunSpec`."""
+"""Click options that several commands share. A run's options are generated from `RunSpec`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        """click would keep the last of a repeated option, and drop the others without a word."""
+        """Reject a repeated single-value option, of which click would silently keep the last."""
         name, command, rest = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
             _, _, given = command.make_parser(click.Context(command, resilient_parsing=True)).parse_args([*rest])
@@ -22,14 +22,16 @@ class Commands(click.Group):
         return name, command, rest
 
 
-def list_option(flag: str, **facts: Any) -> Callable[[F], F]:
-    """Of a comma-separated list, to which each repeat of the option adds. The command gets one text, or None."""
-    return click.option(flag, multiple=True, callback=lambda _, __, texts: ",".join(texts) if texts else None, **facts)
+def list_option(flag: str, **attributes: Any) -> Callable[[F], F]:
+    """Declare a repeatable, comma-separated option. The command gets one joined string, or None."""
+    return click.option(
+        flag, multiple=True, callback=lambda _, __, texts: ",".join(texts) if texts else None, **attributes
+    )
 
 
-def texts_option(flag: str, **facts: Any) -> Callable[[F], F]:
-    """Likewise for names that may hold a comma themselves. The command gets each text as it was typed, or None."""
-    return click.option(flag, multiple=True, callback=lambda _, __, texts: texts or None, **facts)
+def texts_option(flag: str, **attributes: Any) -> Callable[[F], F]:
+    """Declare a repeatable option whose values may contain commas. The command gets them as typed, or None."""
+    return click.option(flag, multiple=True, callback=lambda _, __, texts: texts or None, **attributes)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -42,7 +44,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def of(*names: str) -> Callable[[F], F]:
-    """The options of these fields of `RunSpec`."""
+    """Declare the options for these fields of `RunSpec`."""
     return together(*map(_click_option, names))
 
 
@@ -63,7 +65,7 @@ def _click_option(name: str) -> Callable[[Any], Any]:
 
 
 def spec(**typed: Any) -> RunSpec:
-    """From the values of options that `of` declared."""
+    """Build a `RunSpec` from the values that click parsed."""
     return RunSpec.of(**{name: value for name, value in typed.items() if value != ()})
 
 
@@ -74,7 +76,6 @@ plugins = of("plugins")
 device = click.option("--device", default="auto", show_default=True, metavar=OPTIONS["device"].metavar)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 
-# These choose a run's encoders.
 pretraining = together(
     of("methods", "protocol", "preset", "seeds", "targets", "sources", "backbone", "init", "overrides"),
     of("data", "pretrain_data", "cache", "plugins", "device", "skip_unreadable", "allow_seen_target"),

@@ -24,7 +24,7 @@ from udg_bench.runner.spec import RunSpec
 @options.of("checkpoint_every", "tensorboard", "wandb", "online_knn", "jobs", "launcher", "devices", "slurm")
 @options.as_json
 def run(as_json: bool, **typed: Any) -> None:
-    """Pretrain, score and print the table. Cached work is not done again, and interrupted work resumes."""
+    """Pretrain, evaluate and print the table. Cached work is reused, and interrupted work resumes."""
     _run(replace(options.spec(**typed), with_control=not as_json), as_json)
 
 
@@ -48,7 +48,7 @@ def evaluate(features: Path, as_json: bool, **typed: Any) -> None:
 
 
 def _run(spec: RunSpec, as_json: bool) -> None:
-    lookup.protocol(spec.protocol)  # a typing error should not wait for torch
+    lookup.protocol(spec.protocol)  # report a typo before the slow import of torch
 
     from udg_bench.engine import signals
     from udg_bench.report.run_table import report
@@ -56,7 +56,7 @@ def _run(spec: RunSpec, as_json: bool) -> None:
     from udg_bench.runner.terminal import Terminal, print_report
     from udg_bench.runner.workspace import is_follower
 
-    with signals.raising(), redirect_stdout(sys.stderr):  # a method's own prints must not spoil the JSON
+    with signals.raising(), redirect_stdout(sys.stderr):  # a method's own prints must not corrupt the JSON
         outcome = run_spec(spec, Terminal())
     if is_follower():
         return
@@ -68,6 +68,4 @@ def _run(spec: RunSpec, as_json: bool) -> None:
     elif outcome.records:
         click.echo(err=True)
         print_report(report(outcome.records, outcome.planned))
-        if outcome.records[0].preset == "cpu":
-            click.echo("\nThe cpu preset is too small to rank methods. For that, choose --preset small or laptop.")
     outcome.raise_failures()

@@ -1,1 +1,1 @@
-"""Settings, recipes and their inheritance, the registry and plug-ins."""
+"""Settings, recipes and their inheritance, registries and plugins."""

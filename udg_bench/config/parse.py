@@ -1,4 +1,4 @@
-"""Reading the values of options, as they are typed or as Python gives them."""
+"""Parse option values, from the command line or from Python."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,20 +14,24 @@ Several = str | int | float | Iterable[Any] | None
 
 
 def names(value: Several, what: str) -> tuple[str, ...]:
-    """Texts that each list names with commas, without repeats."""
+    """Split comma-separated strings into unique names."""
     parts = (part.strip() for text in domains(value, what) for part in text.split(","))
     return tuple(dict.fromkeys(part for part in parts if part))
 
 
 def domains(value: Several, what: str) -> tuple[str, ...]:
-    """A text stays whole: a domain's name may hold a comma, so it is split once the names are known."""
+    """Keep each string whole: a domain name may contain a comma, so it is split once the names are known."""
     if value is None:
         return ()
-    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    found = tuple(str(part).strip() for part in parts if str(part).replace(",", "").strip())
+    found = tuple(text.strip() for text in literals(value) if text.replace(",", "").strip())
     if not found:
         raise UserError(f"The list of {what} is empty.")
     return found
+
+
+def devices(value: Several) -> tuple[str, ...]:
+    """Split a list of devices, keeping repeats such as cpu,cpu."""
+    return tuple(name.strip() for text in domains(value, "devices") for name in text.split(",") if name.strip())
 
 
 def literals(value: Several) -> tuple[str, ...]:
@@ -58,10 +62,10 @@ def shots(value: Several) -> tuple[int, ...]:
 
 
 def marks(value: Several) -> tuple[int, ...]:
-    """`--score-at`, without the end, which is always scored."""
-    texts = [text.removesuffix("%") for text in names(value, "per cents for --score-at")]
-    rule = "--score-at takes whole per cents from 1 to 100"
-    found = _whole_numbers(texts, "per cents for --score-at", range(1, 101), rule, "--score-at 25,50")
+    """Parse `--score-at`, dropping 100, which is always scored."""
+    texts = [text.removesuffix("%") for text in names(value, "percentages for --score-at")]
+    rule = "--score-at takes whole percentages from 1 to 100"
+    found = _whole_numbers(texts, "percentages for --score-at", range(1, 101), rule, "--score-at 25,50")
     return tuple(sorted(set(found) - {100}))
 
 
@@ -75,10 +79,7 @@ def percents(value: Several) -> tuple[float, ...]:
         if not 0 < percent <= 100:
             raise UserError(f"A label fraction is a percentage above 0 and at most 100, not {text!r}.")
         if percent < 1 and not text.endswith("%"):
-            raise UserError(
-                f"Fractions are in per cent, and {text} could mean two amounts of labels. "
-                f"Write {100 * percent:g}% or {percent:g}%."
-            )
+            raise UserError(f"Fractions are in percent, so {text} is ambiguous. Write {100 * percent:g}% or {text}%.")
         found.append(percent)
     return tuple(found)
 
@@ -86,7 +87,7 @@ def percents(value: Several) -> tuple[float, ...]:
 def overrides(
     given: Mapping[str, Any] | Iterable[str], option: str = "--set", example: str = "budget.epochs=20"
 ) -> dict[str, Any]:
-    """A mapping, or texts of the form `key=value`."""
+    """Parse `key=value` strings, or copy a mapping."""
     if isinstance(given, Mapping):
         return dict(given)
     found: dict[str, Any] = {}
@@ -101,7 +102,7 @@ def overrides(
 
 
 def sbatch(given: Mapping[str, Any] | Iterable[str]) -> dict[str, Any]:
-    """`--slurm`, by submitit's names."""
+    """Parse `--slurm` into submitit's parameters."""
     options = {}
     for name, value in overrides(given, "--slurm", "time=600").items():
         key = name.replace("-", "_")

@@ -1,120 +1,162 @@
-"""The three kinds of recipe: methods, protocols and presets."""
+"""The schemas of the three kinds of recipe: methods, presets and protocols."""
 
-import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from udg_bench.config.schema import Count, Positive, build, field_names
+from udg_bench.config.schema import Count, Positive, TomlTable, build, field_names
 from udg_bench.errors import UserError
 
 Percent = Annotated[float, Field(ge=0, le=100)]
-_FORMS = "a list of values, or a table such as { range = [low, high] }"
 _MAX_VALUES = 100
-_NOT_SEARCHED = ("backbone.", "budget.", "labels.")
-
-
-@dataclass(frozen=True)
-class Layer:
-    """What a method may set. The protocol and the preset own the rest."""
-
-    method: dict[str, Any] = field(default_factory=dict)
-    optimizer: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What `list` shows about a method, and what its records carry."""
-
-    title: str = ""
-    citation: str = ""
-    needs_vit: bool = False
-    uses_domains: bool = False
-    reconstructed: bool = False  # some of it is our guess, not checked against a paper or its code
-    version: Count = 1  # raised when the same settings come to give other numbers; each version is a row of its own
 
 
 @dataclass(frozen=True)
 class Dimension:
-    """What a search tries for one setting: `values`, a `range`, or `times` its default, kept within any `range`."""
+    """The search space of one hyperparameter: `values`, a `range`, or `times` its default, clipped to any `range`."""
 
     values: tuple[Any, ...] = ()
     range: tuple[float, float] | None = None
     times: tuple[Positive, Positive] | None = None  # always on a log scale
     log: bool = False
-    from_one: bool = False  # `times` multiplies the distance below 1, as suits a momentum
-    init: Literal["scratch", "imported"] | None = None  # it is searched only from such weights
+    from_one: bool = False  # `times` multiplies 1 - default, as suits a momentum
+    init: Literal["scratch", "imported"] | None = None  # search it only with such initial weights
 
     @staticmethod
-    def read(key: str, written: Any) -> "Dimension":
-        """A list stands for `values`."""
-        if not isinstance(written, list | dict):  # a pair could be meant as two values or as a range
-            raise UserError(f"search.{key} takes {_FORMS}, not {written!r:.100}.")
-        found = build(Dimension, written if isinstance(written, dict) else {"values": written}, f"search.{key}.")
-        try:
-            json.dumps(found.values, allow_nan=False)
-        except (TypeError, ValueError):
-            raise UserError(f"search.{key} takes plain values: finite numbers, true, false, text and lists.") from None
-        problems = {
-            "is the preset's or the protocol's to set, and no search may change it": key.startswith(_NOT_SEARCHED),
-            "takes either values, or a range or times": bool(found.values) == bool(found.range or found.times),
-            "must go from low to high": any(ends[0] >= ends[1] for ends in (found.range, found.times) if ends),
-            "needs a range above 0 for its log scale": found.log and not (found.times or min(found.range or [0]) > 0),
-            f"may list up to {_MAX_VALUES} values": len(found.values) > _MAX_VALUES,
-            "needs times for from_one": found.from_one and not found.times,
-        }
-        problem = next(filter(problems.get, problems), None)
-        if problem:
-            raise UserError(f"search.{key} {problem}.")
-        return found
+    def read(key: str, entry: Any) -> "Dimension":
+        """Parse and validate one entry of `search`. A list is short for `values`."""
+        if not isinstance(entry, list | dict):
+            raise UserError(
+                f"search.{key} takes a list of values, or a table like {{ range = [low, high] }}, not {entry!r:.100}."
+            )
+        parsed = build(Dimension, entry if isinstance(entry, dict) else {"values": entry}, f"search.{key}.")
+        if any(isinstance(value, float) and not math.isfinite(value) for value in parsed.values):
+            raise UserError(f"search.{key} takes plain values, and no NaN or infinity.")
+        if key.startswith(("backbone.", "budget.", "labels.")):
+            raise UserError(f"search.{key} belongs to the preset or the protocol, and no search may change it.")
+        if bool(parsed.values) == bool(parsed.range or parsed.times):
+            raise UserError(f"search.{key} takes either values, or a range or times.")
+        if any(ends[0] >= ends[1] for ends in (parsed.range, parsed.times) if ends):
+            raise UserError(f"search.{key} must go from low to high.")
+        if parsed.log and not (parsed.times or min(parsed.range or [0]) > 0):
+            raise UserError(f"search.{key} needs a range above 0 for its log scale.")
+        if len(parsed.values) > _MAX_VALUES:
+            raise UserError(f"search.{key} may list up to {_MAX_VALUES} values.")
+        if parsed.from_one and not parsed.times:
+            raise UserError(f"search.{key} needs times for from_one.")
+        return parsed
+
+
+# Searched at every preset by the recipes with `shared_defaults`.
+SHARED_SEARCH = {
+    "optimizer.lr": Dimension(times=(0.2, 5.0)),
+    "optimizer.encoder_rate": Dimension(times=(0.01, 100.0), range=(1e-6, 1.0), init="imported"),
+    "method.min_crop": Dimension(times=(0.4, 2.5), range=(0.0, 0.9)),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The sections that a method may set. The protocol and the preset own the rest."""
+
+    method: TomlTable = field(default_factory=dict)
+    optimizer: TomlTable = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The metadata of a method, which `list` shows and records store."""
+
+    title: str = ""
+    citation: str = ""
+    needs_vit: bool = False
+    uses_domains: bool = False
+    reconstructed: bool = False  # partly our guess, not checked against the paper or its code
+    version: Count = 1  # raised when the same settings give different results; each version is a separate row
 
 
 @dataclass(frozen=True)
 class MethodTable(Facts, Layer):
-    """A method's recipe as it is written."""
+    """The keys of a method's recipe."""
 
-    url: str = ""  # of a built-in method's paper, for the leaderboard's page. Records do not carry it
-    # Declared where `check-method` says that it runs on several processes. A run then does not try that again.
-    data_parallel: bool = False
-    evaluator: str | None = None  # for a method that is defined by one, as ERM is
+    url: str = ""  # the paper, for the leaderboard page
+    data_parallel: bool = False  # skips the check that the method runs on several processes
+    evaluator: str | None = None  # for a method that its evaluator defines, such as ERM
+    shared_defaults: bool = False  # use each preset's `shared_optimizer`, and SHARED_SEARCH
     vit: Layer = field(default_factory=Layer)
     resnet: Layer = field(default_factory=Layer)
     presets: dict[str, Layer] = field(default_factory=dict)
-    search: dict[str, Any] | None = None  # what `--tune` varies; without it, the optimiser's settings
+    search: TomlTable | None = None  # what `--tune` varies; by default, the optimizer's hyperparameters
 
     def __post_init__(self) -> None:
         self.dimensions()
 
+    def layers(self, family: str, presets: Sequence["Preset"]) -> list[Layer]:
+        """Return the layers for a backbone family and a preset chain. Later ones override earlier ones."""
+        layers = [self, getattr(self, family)]
+        for preset in presets:
+            if self.shared_defaults:
+                layers.append(Layer(optimizer=preset.shared_optimizer))
+            layers.append(self.presets.get(preset.name, Layer()))
+        return layers
+
     def dimensions(self) -> dict[str, Dimension] | None:
-        """`search` by full keys. TOML nests a dotted key unless it is quoted, and a bare key is the method's own."""
-        written: dict[str, Any] = {}
+        """Return the search space by dotted key. A key without a section is the method's own."""
+        if self.search is None and not self.shared_defaults:
+            return None
+        entries: TomlTable = {}
         for key, value in (self.search or {}).items():
+            # TOML nests a dotted key unless it is quoted.
             is_section = isinstance(value, dict) and (key == "method" or not set(value) & set(field_names(Dimension)))
             if "." not in key and is_section and value:
-                own = {f"{key}.{name}": inner for name, inner in value.items()}
+                new = {f"{key}.{name}": entry for name, entry in value.items()}
             else:
-                own = {key if "." in key else f"method.{key}": value}
-            twice = own.keys() & written.keys()
-            if twice:
-                raise UserError(f"search.{min(twice)} is given twice.")
-            written |= own
-        return None if self.search is None else {key: Dimension.read(key, value) for key, value in written.items()}
+                new = {key if "." in key else f"method.{key}": value}
+            if new.keys() & entries.keys():
+                raise UserError(f"search.{min(new.keys() & entries.keys())} is given twice.")
+            entries |= new
+        shared = SHARED_SEARCH if self.shared_defaults else {}
+        return shared | {key: Dimension.read(key, entry) for key, entry in entries.items()}
 
 
 @dataclass(frozen=True)
 class MethodRecipe:
     name: str
     table: MethodTable
-    implementation: str | type  # the class, or "module:Class", or "file.py:Class" beside the recipe
-    file: Path | None  # the recipe, or the plug-in that registered it
+    implementation: str | type  # the class, "module:Class", or "file.py:Class" relative to the recipe
+    file: Path | None  # the TOML file
     origin: Literal["built-in", "recipe", "plugin", "package"]
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The sections of a preset that a protocol may override."""
+
+    backbone: TomlTable = field(default_factory=dict)
+    budget: TomlTable = field(default_factory=dict)
+    finetune: TomlTable = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset(Sizes):
+    name: str
+    description: str = ""
+    extends: str | None = None  # that preset's settings apply first, as do the methods' settings for it
+    evaluators: tuple[str, ...] = ()  # each scores every cell, unless the user or the protocol names others
+    keep_records: bool = True  # write to ./results by default
+    control: bool = False  # add the frozen initial weights to a printed table
+    optimizer: TomlTable = field(default_factory=dict)  # for the keys that a method's recipe does not set
+    shared_optimizer: TomlTable = field(default_factory=dict)  # overrides the recipes with `shared_defaults`
+    labels: TomlTable = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Axis:
-    """One setting of an ablation, and the values that it takes."""
+    """One setting that an ablation varies."""
 
     key: str
     values: tuple[Any, ...]
@@ -129,40 +171,19 @@ class Ablation:
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """What a preset sets, and a protocol may change in it."""
-
-    backbone: dict[str, Any] = field(default_factory=dict)
-    budget: dict[str, Any] = field(default_factory=dict)
-    finetune: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Preset(Sizes):
-    name: str
-    description: str = ""
-    extends: str | None = None  # its settings apply first, and so do methods' settings for it
-    evaluators: tuple[str, ...] = ()  # each scores every cell, unless the user or the protocol names one
-    keep_records: bool = True  # in ./results, when the user names no folder
-    control: bool = False  # a printed table gets a row of the frozen initial weights, unasked
-    optimizer: dict[str, Any] = field(default_factory=dict)  # for the keys that a method's recipe leaves open
-    labels: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Protocol:
     name: str
     description: str = ""
     kind: Literal["cross-domain", "in-domain", "development", "development-across"] = "cross-domain"
     dataset: str = "folder"
-    data: str | None = None  # as --data, relative to the protocol's file
-    sources: tuple[str, ...] = ()  # none: every domain but the target
-    targets: tuple[str, ...] = ()  # none: every other domain. --targets replaces them
-    classes: tuple[str, ...] = ()  # none: all
-    fractions: tuple[Percent, ...] = ()  # none: 1, 5, 10 and 100 across domains, and otherwise 100
-    finetune_from: Percent | None = None  # not set: 10 across domains, and otherwise never
-    evaluator: str | None = None  # for every fraction
-    method: str | None = None  # taken when the user names none
-    preset: str | None = None  # likewise
-    presets: dict[str, Sizes] = field(default_factory=dict)  # what this protocol changes in a preset
+    data: str | None = None  # like --data, relative to the protocol's file
+    sources: tuple[str, ...] = ()  # default: every domain but the target
+    targets: tuple[str, ...] = ()  # default: every other domain
+    classes: tuple[str, ...] = ()  # default: all
+    fractions: tuple[Percent, ...] = ()  # default: 1, 5, 10 and 100 across domains, otherwise 100
+    finetune_from: Percent | None = None  # default: 10 across domains, otherwise never
+    evaluator: str | None = None  # for every label fraction
+    method: str | None = None  # the default of --method
+    preset: str | None = None  # the default of --preset
+    presets: dict[str, Sizes] = field(default_factory=dict)  # overrides, by preset
     ablation: Ablation | None = None

@@ -1,7 +1,4 @@
-"""Values that travel to another process without what they loaded, and load it there again.
-
-Reading text and TOML, and turning tables into frozen dataclasses with pydantic.
-"""
+"""Read text and TOML files, and validate tables against frozen dataclasses with pydantic."""
 
 import dataclasses
 import json
@@ -10,7 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -22,7 +19,6 @@ TomlTable = dict[str, Any]
 MAX_TEXT_BYTES = 1 << 20
 RECIPE_VERSION = 1
 
-
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Width = Annotated[int, Field(ge=1, le=16384)]
@@ -32,8 +28,8 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Proper = Annotated[float, Field(gt=0, lt=1)]
 
-# What a value must be, by the first word of pydantic's name for its fault.
-_KINDS = {
+# The expected type, by the first word of pydantic's error type.
+_EXPECTED_TYPES = {
     "int": "a whole number",
     "float": "a number",
     "finite": "a number",
@@ -53,7 +49,7 @@ _BOUNDS = {
 
 
 def dotted(sections: Mapping[str, TomlTable]) -> TomlTable:
-    """Settings by their full keys, such as `budget.epochs`."""
+    """Flatten sections into dotted keys, such as `budget.epochs`."""
     return {f"{section}.{key}": value for section, table in sections.items() for key, value in table.items()}
 
 
@@ -88,7 +84,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_recipe(path: Path) -> TomlTable:
-    """A method, protocol or preset file, with its format version checked and removed."""
+    """Read a TOML file, and check and remove its `schema_version`."""
     try:
         table = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))  # pasted from a web page
     except tomllib.TOMLDecodeError as error:
@@ -102,7 +98,7 @@ def read_recipe(path: Path) -> TomlTable:
 
 
 def parse_value(text: str) -> Any:
-    """A command-line value: TOML where it parses, else a number or plain text."""
+    """Parse a command-line value as a Boolean, a number, TOML, a comma-separated list or plain text."""
     text = text.strip()
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -119,7 +115,7 @@ def field_names(cls: Any) -> list[str]:
 
 
 def defaults(cls: Any) -> TomlTable:
-    """Of those fields of a dataclass that have one."""
+    """Return the default of each dataclass field that has one."""
     return {
         field.name: field.default_factory() if callable(field.default_factory) else field.default
         for field in dataclasses.fields(cls)
@@ -127,15 +123,20 @@ def defaults(cls: Any) -> TomlTable:
     }
 
 
+def is_scalar(cls: Any, name: str) -> bool:
+    """Return whether a dataclass field holds a single number, string or Boolean."""
+    hint = _without_none(get_type_hints(cls)[name])
+    return hint in (int, float, str, bool) or get_origin(hint) is Literal
+
+
 @cache
 def _adapter(cls: Any) -> Any:
-    """pydantic configures a plain dataclass only as an item."""
     config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
-    return TypeAdapter(tuple[cls], config=config)
+    return TypeAdapter(tuple[cls], config=config)  # pydantic takes no config for a bare dataclass
 
 
 def build(cls: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
-    """An instance of a dataclass. Unknown keys, wrong types and values out of range are errors."""
+    """Build a dataclass from a table. Unknown keys, wrong types and values out of range raise `UserError`."""
     hints = get_type_hints(cls)
     given = dict(table)
     for key, value in table.items():
@@ -143,24 +144,24 @@ def build(cls: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
             json.dumps(value)
         except TypeError:
             raise UserError(f"{prefix}{key} takes plain values: numbers, true, false, text and lists.") from None
-        if _bare(hints.get(key)) is int and isinstance(value, float) and value.is_integer():
+        if _without_none(hints.get(key)) is int and isinstance(value, float) and value.is_integer():
             given[key] = int(value)  # such as 1e3
     try:
         # In pydantic's strict mode for JSON, a list passes as a tuple, and neither "3" nor true passes as a number.
         built: T = _adapter(cast("Any", cls)).validate_json(json.dumps([given]), strict=True)[0]
     except ValidationError as error:
-        raise _explained(cls, error.errors()[0], prefix) from None
+        raise _user_error(cls, error.errors()[0], prefix) from None
     return built
 
 
-def _explained(cls: Any, fault: Mapping[str, Any], prefix: str) -> Exception:
-    """One of pydantic's faults, in the words of someone who wrote a recipe or typed `--set`."""
-    kind, value, hint, names = fault["type"], fault["input"], cls, list[str]()
-    own = fault.get("ctx", {}).get("error")
-    if isinstance(own, Exception):  # raised by the dataclass itself
-        return own
-    for part in fault["loc"][1:]:
-        hint = _bare(hint)
+def _user_error(cls: Any, detail: Mapping[str, Any], prefix: str) -> Exception:
+    """Reword a pydantic error for someone who wrote a recipe or typed `--set`."""
+    kind, value, hint, names = detail["type"], detail["input"], cls, list[str]()
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, Exception):  # raised by the dataclass itself
+        return cause
+    for part in detail["loc"][1:]:
+        hint = _without_none(hint)
         if dataclasses.is_dataclass(hint) and kind == "unexpected_keyword_argument" and part not in field_names(hint):
             keys = [prefix + ".".join([*names, name]) for name in (part, *field_names(hint))]
             return unknown("setting", keys[0], keys[1:])
@@ -169,7 +170,7 @@ def _explained(cls: Any, fault: Mapping[str, Any], prefix: str) -> Exception:
         if dataclasses.is_dataclass(hint) or get_origin(hint) is dict:
             names.append(str(part))
             hint = get_args(hint)[1] if get_origin(hint) is dict else get_type_hints(hint).get(part)
-    key, hint = prefix + ".".join(names), _bare(hint)
+    key, hint = prefix + ".".join(names), _without_none(hint)
     if get_origin(hint) is tuple and kind in ("missing", "too_long", "tuple_type") and ... not in get_args(hint):
         return UserError(f"{key} must be a list of {len(get_args(hint))} values, not {value!r}.")
     if kind == "missing":
@@ -177,21 +178,20 @@ def _explained(cls: Any, fault: Mapping[str, Any], prefix: str) -> Exception:
     if kind == "literal_error" and get_origin(hint) is not tuple:
         return unknown(key, str(value), map(str, get_args(hint)))
     if kind in _BOUNDS:
-        (bound,) = fault["ctx"].values()
+        (bound,) = detail["ctx"].values()
         return UserError(f"{key} must be {_BOUNDS[kind]} {bound:g}, not {value!r}.")
-    wanted = _KINDS.get(kind.partition("_")[0])
+    wanted = _EXPECTED_TYPES.get(kind.partition("_")[0])
     if wanted:
         return UserError(f"{key} must be {wanted}, not {value!r}.")
-    return UserError(f"{key or 'A setting'} is wrong: {fault['msg']}.")
+    return UserError(f"{key or 'A setting'} is invalid: {detail['msg']}.")
 
 
-def _bare(hint: Any) -> Any:
-    """Without `| None`."""
+def _without_none(hint: Any) -> Any:
     return get_args(hint)[0] if get_args(hint)[1:] == (type(None),) else hint
 
 
 class Portable:
-    """Its cached properties stay behind: a plug-in's class has no name to be found by, and weights are large."""
+    """Pickles without its cached properties: a plugin's class cannot be pickled by name, and weights are large."""
 
     def __getstate__(self) -> dict[str, Any]:
         cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}

@@ -1,29 +1,24 @@
-"""The grid of an ablation."""
+"""The grid of settings that an ablation tries."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from udg_bench.config.recipes import Axis, Protocol
+from udg_bench.config.schema import TomlTable
 from udg_bench.errors import UserError
 
 
 @dataclass(frozen=True)
 class Point:
-    """One cell of the grid: its settings, and where a table puts it. A plain run has one empty point."""
+    """The settings and table position of one grid point. A run without an ablation has a single empty point."""
 
-    overrides: dict[str, Any] = field(default_factory=dict)
-    place: dict[str, Any] | None = None
+    overrides: TomlTable = field(default_factory=dict)
+    place: TomlTable | None = None
 
-
-def _along(axis: Axis | None, protocol: str) -> list[tuple[dict[str, Any], str]]:
-    if axis is None:
-        return [({}, "")]
-    labels = axis.labels or tuple(map(str, axis.values))
-    if not axis.values or len(set(labels)) != len(labels) or len(labels) != len(axis.values):
-        raise UserError(
-            f"In {protocol}, the ablation of {axis.key} needs distinct values, and a label for each or none."
-        )
-    return [({axis.key: value}, label) for value, label in zip(axis.values, labels, strict=True)]
+    @property
+    def outside_pretraining(self) -> TomlTable:
+        """The overrides that also affect an encoder that is not pretrained."""
+        pretraining = ("method.", "optimizer.", "budget.")
+        return {key: value for key, value in self.overrides.items() if "." in key and not key.startswith(pretraining)}
 
 
 def points(protocol: Protocol) -> list[Point]:
@@ -32,10 +27,20 @@ def points(protocol: Protocol) -> list[Point]:
     rows, columns = protocol.ablation.rows, protocol.ablation.columns
     keys = [axis.key for axis in (rows, columns) if axis]
     if not keys or len(set(keys)) < len(keys):
-        raise UserError(f"The ablation in {protocol.name} needs rows, columns or both, with a key of its own for each.")
+        raise UserError(f"The ablation in {protocol.name} needs rows, columns or both, with a different key for each.")
     title = (rows.title or rows.key) if rows else ""
     return [
         Point(across | down, {"keys": keys, "title": title, "row": row, "column": column})
         for down, row in _along(rows, protocol.name)
         for across, column in _along(columns, protocol.name)
     ]
+
+
+def _along(axis: Axis | None, protocol: str) -> list[tuple[TomlTable, str]]:
+    """Return the override and the label of each value on an axis."""
+    if axis is None:
+        return [({}, "")]
+    labels = axis.labels or tuple(map(str, axis.values))
+    if not axis.values or len(set(labels)) != len(labels) or len(labels) != len(axis.values):
+        raise UserError(f"In {protocol}, {axis.key} needs distinct values, and either no labels or one for each.")
+    return [({axis.key: value}, label) for value, label in zip(axis.values, labels, strict=True)]

@@ -1,9 +1,7 @@
-"""Search spaces, and the settings of each trial.
+"""Model selection rules and hyperparameter search spaces.
 
-A key's values come from Latin hypercubes, or shuffles of a list, seeded by its name. So trial k is the same whatever
-the budget, the data and the other keys, and it takes every method to the same place in a range that they share.
-
-Selection rules: on which images a trial is scored, and which trial wins.
+Each hyperparameter is drawn from Latin hypercubes, or from shuffles of a list, seeded by its name. So trial k does not
+depend on the number of trials, the data or the other hyperparameters, and is at the same place in each method's range.
 """
 
 import math
@@ -21,13 +19,13 @@ from udg_bench.protocols.cells import Cell
 
 SOURCE, LEAVE_ONE_OUT, ORACLE = RULES = ("source", "leave-one-out", "oracle")
 MAX_TRIALS = 100
-TRIAL_SEED = 0  # whichever seeds the winner is scored with
+TRIAL_SEED = 0  # trials use this seed, whichever seeds the winner is scored with
 HELD_OUT_SHARE = 0.2  # of each class in each source's train split
 
 
 @dataclass(frozen=True)
 class Fold:
-    """One score of a trial. It is that of `cell`, unless labels of the cell's sources are held out for it."""
+    """One evaluation of a trial: on the target of `cell`, or on held-out labels of its sources."""
 
     cell: Cell
     holds_out: bool = False
@@ -39,35 +37,35 @@ def folds(rule: str, cell: Cell) -> list[Fold]:
     if cell.target in cell.sources or not cell.test_splits:
         raise UserError("--select leave-one-out is for cross-domain protocols. Use --select source.")
     if len(cell.labelled) < 2:
-        raise UserError(f"--select leave-one-out needs two labelled sources, and {cell.target} has one.")
+        raise UserError(f"--select leave-one-out needs two labeled sources, and {cell.target} has one.")
 
     def without(domain: str) -> Cell:
-        sources, labelled = (tuple(d for d in domains if d != domain) for domains in (cell.sources, cell.labelled))
-        return replace(cell, sources=sources, labelled=labelled, target=domain, test_splits=("train",))
+        sources, labeled = (tuple(d for d in domains if d != domain) for domains in (cell.sources, cell.labelled))
+        return replace(cell, sources=sources, labelled=labeled, target=domain, test_splits=("train",))
 
     return [Fold(without(domain)) for domain in cell.labelled]
 
 
 def score(by_fold: Sequence[float | None]) -> float | None:
-    """A trial that diverged in any fold has none."""
+    """Return a trial's mean accuracy, or None if any fold diverged."""
     found = [accuracy for accuracy in by_fold if accuracy is not None]
     return fmean(found) if len(found) == len(by_fold) else None
 
 
 def winner(scores: Sequence[float | None]) -> int | None:
-    """The earliest of the best, so the default wins a tie."""
+    """Return the index of the best trial. The earliest wins a tie, and that favors the default."""
     scored = {index: round(value, 9) for index, value in enumerate(scores) if value is not None}
     return max(scored, key=scored.__getitem__, default=None)
 
 
-# For a method that declares no space.
-OPTIMIZER = {
+# For a method that declares no search space.
+_DEFAULT_SEARCH = {
     "optimizer.lr": Dimension(times=(0.2, 5)),
     "optimizer.weight_decay": Dimension(times=(0.2, 5)),
     "optimizer.encoder_rate": Dimension(times=(0.01, 100), range=(1e-6, 1), init="imported"),
 }
-# Every row searches these, so that a control has no setting to tune that a method lacks.
-EVALUATORS = {
+# Every row searches these, so that a control has no hyperparameter to tune that a method lacks.
+_EVALUATOR_SEARCH = {
     "linear.c": Dimension(times=(0.03, 30)),
     "finetune.lr_scratch": Dimension(times=(0.2, 5), init="scratch"),
     "finetune.lr_imported": Dimension(times=(0.1, 10), init="imported"),
@@ -75,8 +73,8 @@ EVALUATORS = {
     "knn.temperature": Dimension(times=(0.3, 3)),
     "retrieval.metric": Dimension(values=("cosine", "correlation")),
 }
-_BLOCK = 8  # trials that cover a range evenly; the default is one of the first block
-_EDGE = 1 / (_BLOCK - 1)  # of a range, at either end: the first block has one trial there
+_BLOCK = 8  # each block of trials covers a range evenly; the first block includes the default
+_EDGE = 1 / (_BLOCK - 1)  # the fraction of a range, at either end, that counts as its edge
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Interval:
     low: float
     high: float
     log: bool = False
-    from_one: bool = False  # the scale is that of the distance below 1
+    from_one: bool = False  # the scale applies to 1 - value
     whole: bool = False
 
     def _scaled(self, value: float) -> float:
@@ -92,7 +90,7 @@ class Interval:
         return (math.log(value) if value > 0 else -math.inf) if self.log else value
 
     def at(self, position: float) -> float:
-        """To three digits, so that it can be typed into `--set`."""
+        """Return the value at a position in [0, 1], to three digits so that it can be typed into `--set`."""
         scaled = (1 - position) * self._scaled(self.low) + position * self._scaled(self.high)
         value = math.exp(scaled) if self.log else scaled
         if self.whole:
@@ -104,7 +102,7 @@ class Interval:
         return self.at(_positions(key, block)[place])
 
     def extremes(self) -> Sequence[float]:
-        """A setting may exclude the very ends, as a probability does."""
+        """Return values just inside the ends, since a setting may exclude the ends themselves."""
         return self.at(1e-3), self.at(1 - 1e-3)
 
     def is_edge(self, value: Any) -> bool:
@@ -119,7 +117,7 @@ class Values:
     values: tuple[Any, ...]
 
     def draw(self, key: str, default: Any, index: int) -> Any:
-        """Each value is tried once before any is tried again. The default has had its turn."""
+        """Try each value once before repeating any. The default counts as tried."""
         first = [default, *(value for value in self.values if value != default)]
         turn, place = divmod(index - len(first), len(self.values)) if index >= len(first) else (-1, index - 1)
         return sorted(first[1:] if turn < 0 else self.values, key=lambda value: digest([key, turn, value]))[place]
@@ -128,7 +126,7 @@ class Values:
         return self.values
 
     def is_edge(self, value: Any) -> bool:
-        """Only three numbers or more have a middle."""
+        """Return whether the value is the lowest or highest of three or more numbers."""
         ordered = len(self.values) > 2 and all(map(_is_number, (value, *self.values)))
         return ordered and not min(self.values) < value < max(self.values)
 
@@ -147,11 +145,11 @@ def _rounded(value: float) -> float:
 def dimensions(
     declared: Mapping[str, Dimension] | None, sections: Collection[str], imported: bool, fixed: Collection[str]
 ) -> dict[str, Dimension]:
-    """Those of a recipe that can change a score: they lie in these sections, suit the weights, and are not fixed."""
-    own = OPTIMIZER if declared is None else declared
+    """Select the dimensions that are in `sections`, suit the initial weights and are not `fixed`."""
+    own = _DEFAULT_SEARCH if declared is None else declared
     return {
         key: dimension
-        for key, dimension in {**own, **EVALUATORS, **own}.items()
+        for key, dimension in {**own, **_EVALUATOR_SEARCH, **own}.items()
         if key.partition(".")[0] in sections
         and dimension.init in (None, "imported" if imported else "scratch")
         and key not in fixed
@@ -159,7 +157,7 @@ def dimensions(
 
 
 def resolve(wanted: Mapping[str, Dimension], defaults: Mapping[str, Any]) -> Space:
-    """A key whose range comes out as its default alone, as every multiple of 0 does, is left out."""
+    """Turn dimensions into intervals and lists. Drop any that only holds its default, such as multiples of 0."""
     space: Space = {}
     for key, dimension in wanted.items():
         one = _resolved(key, dimension, defaults[key])
@@ -174,7 +172,7 @@ def _resolved(key: str, dimension: Dimension, default: Any) -> Interval | Values
     if dimension.values:
         return Values(dimension.values)
     if not (default is None or _is_number(default)):
-        raise UserError(f"{key} is no number, so it takes values, and neither a range nor times.")
+        raise UserError(f"{key} is not a number, so it takes values, not a range or times.")
     low, high = dimension.range or (-math.inf, math.inf)
     if dimension.times:
         base = (1 - default if dimension.from_one else default) if _is_number(default) else -1
@@ -199,5 +197,5 @@ def _positions(key: str, block: int) -> Sequence[float]:
 
 
 def trial_settings(space: Space, defaults: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Trial 0 is the default."""
+    """Return the hyperparameters of a trial. Index 0 gives the defaults."""
     return {key: one.draw(key, defaults[key], index) if index else defaults[key] for key, one in space.items()}

@@ -1,235 +1,102 @@
-"""The identity of a method's or an evaluator's code.
+"""Identify the code of a method or an evaluator, for cache keys and table rows.
 
-udg-bench's own files count only where they differ from the pinned ones, so as shipped a class is known by its declared
-version alone. Any other file that a class imports counts by its digest.
-
-A digest of a class as Python holds it, for one that no file shows, such as a notebook's.
-
-It tells rows apart. It may miss a difference that lies in a large object, so no cached result is ever taken by it.
-
-The files that a class is made of: its own, its bases', and all that they import from outside the libraries.
+The identity is a digest of the source files that are not as shipped: a user's own files, and edited built-in ones. It
+is empty for shipped code, which is known by its declared version alone. If the source is unknown, as in a notebook,
+the identity is random, so nothing is reused.
 """
 
 import ast
-import dis
 import json
+import os
+import re
 import sys
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType
 from typing import Any
 
-from udg_bench.config import loaded
-from udg_bench.config.loaded import SOURCES, file_of, is_installed
+from udg_bench.config.plugins import SOURCES, is_installed, plugin_files, source_file
+from udg_bench.errors import UserError
 from udg_bench.hashing import IMPORTED_AT, PACKAGE, digest, source_digest
 
-# The rest of udg-bench is shared machinery, which counts by its declared versions.
-OWN_FOLDERS = (PACKAGE / "methods", PACKAGE / "nn", PACKAGE / "evaluation" / "evaluators")
-_LIBRARIES = ("torch", "abc", "builtins", "typing")
+PINS = PACKAGE / "shipped_code.json"  # written by tests/golden/pin.py once the golden values hold
+# The rest of udg-bench counts only by the versions in config/versions.py.
+_PINNED_FOLDERS = (PACKAGE / "methods", PACKAGE / "nn", PACKAGE / "evaluation" / "evaluators")
+_ALSO_CHECKED_FOR_PATCHES = [PACKAGE / name for name in ("data/augment.py", "data/transforms.py", "evaluation/base.py")]
+_STYLE_MIX = PACKAGE / "nn" / "stylemix.py"  # public, so a plugin can call it without an import statement
+
+Modules = tuple[tuple[str, bytes], ...]  # the name and source of each
 
 
-def source_of(file: Path) -> bytes:
-    """As it was loaded, where that is known."""
-    return SOURCES[file][-1] if file in SOURCES else file.read_bytes()
-
-
-def files_of(cls: type) -> tuple[set[Path], bool]:
-    """The files, and whether the class and all its bases have one. A class of a notebook has none."""
-    files: set[Path] = set()
-    all_have_files = True
-    for base in cls.__mro__:
-        if base.__module__.partition(".")[0] in _LIBRARIES:
-            continue
-        module = sys.modules.get(base.__module__)
-        file = file_of(module)
-        if module is None or file is None or not (file in SOURCES or file.is_file()):
-            all_have_files = False
-            continue
-        root = file.parents[base.__module__.count(".") + (file.name == "__init__.py")]
-        starts = [file] if file.is_relative_to(PACKAGE) else [file, *_files_in_globals(module)]
-        files |= _with_imports(starts, root, own_package=root / file.relative_to(root).parts[0])
-    return files, all_have_files
-
-
-def _with_imports(starts: list[Path], root: Path, own_package: Path) -> set[Path]:
-    """`own_package` counts even if it is installed, as a plug-in's may be."""
-
-    def counts(file: Path) -> bool:
-        if file.is_relative_to(PACKAGE):
-            return _is_own(file)
-        return file.is_relative_to(own_package) or not is_installed(file)
-
-    found: set[Path] = set()
-    waiting = list(filter(counts, starts))
-    while waiting:
-        file = waiting.pop()
-        if file in found:
-            continue
-        found.add(file)
-        if file.is_relative_to(PACKAGE):
-            waiting += _own_imports(file, source_of(file))
-            continue
-        for level, name in _imports(source_of(file)):
-            if level:
-                folders = list(file.parents[level - 1 : level])
-            else:
-                folders = _folders_that_may_hold(name.partition(".")[0], root)
-            waiting += [other for folder in folders for other in _module_files(folder, name) if counts(other)]
-    return found
-
-
-def _is_own(file: Path) -> bool:
-    return file.parent in OWN_FOLDERS and file.name != "__init__.py"
-
-
-@lru_cache(maxsize=1024)
-def _own_imports(file: Path, source: bytes) -> list[Path]:
-    """What one of udg-bench's files imports from `OWN_FOLDERS`. Every run asks this of the same few."""
-    found: list[Path] = []
-    for level, name in _imports(source):
-        folder = file.parents[level - 1] if level else PACKAGE.parent
-        found += filter(_is_own, _module_files(folder, name))
-    return found
-
-
-def _folders_that_may_hold(top: str, root: Path) -> list[Path]:
-    """Where Python found a top-level module; or, if only a function imports it, where Python will look."""
-    module = sys.modules.get(top)
-    if module is None:
-        return [root, *(Path(folder).resolve() for folder in sys.path)]
-    if hasattr(module, "__path__"):
-        return [Path(folder).resolve().parent for folder in module.__path__]
-    file = file_of(module)
-    return [file.parent] if file else []
-
-
-def _files_in_globals(module: ModuleType) -> Iterator[Path]:
-    """They show what was loaded by its path or by a computed name, which no import statement does."""
-    for value in list(vars(module).values()):
-        if isinstance(value, FunctionType):
-            file: Path | None = Path(value.__code__.co_filename).resolve()
-        else:
-            file = file_of(sys.modules.get(value.__module__) if isinstance(value, type) else value)
-        if file and file.suffix == ".py" and file.is_file():
-            yield file
-
-
-@lru_cache(maxsize=1024)
-def _imports(source: bytes) -> list[tuple[int, str]]:
-    """Each name that may be a module, after the number of its leading dots."""
-    found = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            found += [(0, alias.name) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            found += [(node.level, f"{node.module or ''}.{alias.name}") for alias in node.names]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-            found += [(0, str(name.value)) for name in node.args[:1] if isinstance(name, ast.Constant)]
-    return found
-
-
-def _module_files(folder: Path, module: str) -> Iterator[Path]:
-    """The files that importing `a.b.c` from `folder` runs."""
-    candidates = [folder / "__init__.py"] if module.startswith(".") else []
-    for part in filter(None, module.split(".")):
-        candidates += [folder / f"{part}.py", folder / part / "__init__.py"]
-        folder = folder / part
-        if not folder.is_dir():
-            break
-    return (path.resolve() for path in candidates if path in SOURCES or path.is_file())
-
-
-_PLAIN = (bool, int, float, complex, str, bytes, type(None))
-_KNOWN_LIBRARIES = ("udg_bench", "torch", "timm", "lightly", "numpy", "sklearn", "builtins", "abc", "typing")
-
-
-def digest_in_memory(cls: type) -> str:
-    return digest(_outline(cls, set()))
-
-
-def _outline(value: Any, visited: set[int]) -> Any:
-    """Instructions and constants, with those of all the user's own that they refer to."""
-    if isinstance(value, _PLAIN):
-        return repr(value)
-    if id(value) in visited:
-        return "again"
-    visited = visited | {id(value)}
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, _outline(value.co_consts, visited)]
-    if isinstance(value, list | tuple):
-        return [_outline(item, visited) for item in value]
-    if isinstance(value, dict):
-        return [[_outline(key, visited), _outline(item, visited)] for key, item in value.items()]
-    if isinstance(value, partial):
-        return _outline([value.func, value.args, value.keywords], visited)
-    if isinstance(value, staticmethod | classmethod | MethodType):
-        return _outline(value.__func__, visited)
-    if isinstance(value, property):
-        return _outline(value.fget, visited)
-    if not isinstance(value, type | FunctionType):
-        return type(value).__name__
-    if str(value.__module__).partition(".")[0] in _KNOWN_LIBRARIES:
-        return value.__qualname__
-    if isinstance(value, type):
-        members = {name: member for name, member in vars(value).items() if callable(member) or name[:2] != "__"}
-        return _outline([members, value.__bases__], visited)
-    enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-    return _outline([value.__code__, value.__defaults__, enclosed, _globals_of(value)], visited)
-
-
-def _globals_of(function: FunctionType) -> dict[str, Any]:
-    """Also those that its comprehensions and inner functions name."""
-    names, waiting = set[str](), [function.__code__]
-    while waiting:
-        code = waiting.pop()
-        names.update(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-        waiting += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-
-
-PINS = PACKAGE / "shipped_code.json"  # tests/golden/pin.py writes it, once the golden values hold
-_LENGTH = 16  # digits of a digest
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Code:
-    identity: str = ""  # empty for built-in code as it is shipped
-    is_edited: bool = False  # some of udg-bench's own files are not as shipped
-    salt: str = ""  # new every time where no file shows all that will run, so that nothing is reused
-    stale: tuple[Path, ...] = ()  # files that are no longer what this process runs
+    """A loaded class and its identity."""
+
+    cls: Any
+    identity: str
+    is_known: bool  # if false, the identity is random
+    is_edited: bool  # some of udg-bench's own files are not as shipped
+    built_in: Modules  # the modules of udg-bench that the class uses
+
+    salt = ""
 
     @property
     def cache_key(self) -> str:
-        return self.identity + self.salt
+        return self.identity
+
+    def check_unpatched(self) -> None:
+        """Raise if a built-in module in memory differs from its source, which the identity stands for."""
+        loaded = tuple((name, source) for name, source in self.built_in if name in sys.modules)
+        _compare(_expected_members(loaded))
+        for base in self.cls.__mro__:
+            if (
+                base.__module__ in dict(loaded)
+                and getattr(sys.modules[base.__module__], base.__name__, None) is not base
+            ):
+                raise UserError(f"{base.__module__} was reloaded, and its old code is still in use. Restart Python.")
 
 
 def new_salt() -> str:
     return uuid.uuid4().hex
 
 
-def code_of(cls: type, is_in_files: bool = True) -> Code:
-    """`is_in_files` is false for a class that also holds values from elsewhere, as a closure does."""
-    files, all_have_files = files_of(cls)
-    ours = sorted(file for file in files if file.is_relative_to(PACKAGE))
-    theirs = sorted(files - set(ours))
-    edits = [_own_digest(source_of(file)) for file in ours if not _is_as_shipped(file)]
-    parts = [*edits, *sorted(source_digest(source_of(file)) for file in theirs)]
-    stale = tuple(file for file in ours if _is_stale(file))
-    is_known = is_in_files and all_have_files and not any(map(_may_differ_in_memory, files))
-    if not is_known:
-        return Code(digest([parts, digest_in_memory(cls)])[:_LENGTH], bool(edits), new_salt(), stale)
-    for file in theirs:
-        loaded.DIGESTED[file] = source_of(file)
-    return Code(digest(parts)[:_LENGTH] if parts else "", bool(edits), stale=stale)
+def code_of(cls: type) -> Code:
+    files = source_files(cls)
+    built_in = {file: file.read_bytes() for file in sorted(files) if file.is_relative_to(PACKAGE)}
+    users = {file: file.read_bytes() for file in sorted(files - built_in.keys())}
+    edited = [file for file in built_in if _is_pinned(file) and _pin(built_in[file]) != _pins().get(_name(file))]
+    modules = tuple(("udg_bench." + _name(file)[:-3].replace("/", "."), built_in[file]) for file in built_in)
+
+    # An evaluator made from a closure is not `cached`: only a plugin file, which is run anew, determines its values.
+    has_file = bool(plugin_files(cls)) or (
+        getattr(cls, "cached", True) and source_file(sys.modules.get(cls.__module__)) in files
+    )
+    if not (has_file and all(_is_current(file, source) for file, source in users.items())):
+        return Code(cls, new_salt()[:16], False, bool(edited), modules)
+
+    parts: list[Any] = [[_name(file), _pin(built_in[file])] for file in edited]
+    if len(users) > 1:  # with their names, so that swapping the contents of two files is a change
+        root = os.path.commonpath(list(users))
+        parts += [[file.relative_to(root).as_posix(), source_digest(source)] for file, source in users.items()]
+    else:
+        parts += map(source_digest, users.values())
+    return Code(cls, digest(parts)[:16] if parts else "", True, bool(edited), modules)
+
+
+def _is_current(file: Path, source: bytes) -> bool:
+    """Return whether this process runs what a user's file holds now."""
+    if file not in SOURCES and file in map(source_file, list(sys.modules.values())):
+        return max(file.stat().st_mtime, file.stat().st_ctime) <= IMPORTED_AT
+    return SOURCES.setdefault(file, source) == source  # a new entry is a file that some function will import
 
 
 def present_pins() -> dict[str, str]:
-    """The digest of each file that a method or an evaluator may be made of, as it is on the disk."""
-    files = sorted(file for folder in OWN_FOLDERS for file in folder.glob("*.py") if file.name != "__init__.py")
-    return {file.relative_to(PACKAGE).as_posix(): _own_digest(file.read_bytes()) for file in files}
+    """Return the current digest of each file that a built-in method or evaluator may use."""
+    files = sorted(file for folder in _PINNED_FOLDERS for file in folder.glob("*.py") if _is_pinned(file))
+    return {_name(file): _pin(file.read_bytes()) for file in files}
 
 
 @cache
@@ -237,40 +104,127 @@ def _pins() -> dict[str, str]:
     return dict(json.loads(PINS.read_bytes()))
 
 
-def _is_as_shipped(file: Path) -> bool:
-    return _pins().get(file.relative_to(PACKAGE).as_posix()) == _own_digest(source_of(file))
+def _pin(source: bytes) -> str:
+    return source_digest(source)[:16]
 
 
-@lru_cache(maxsize=1024)
-def _own_digest(source: bytes) -> str:
-    """Of one of udg-bench's files. Its imports count only by what the names that it uses are bound to."""
-    module = ast.parse(source)
-    used = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
-    bindings, others = [], []
-    for statement in module.body:
-        if not isinstance(statement, ast.Import | ast.ImportFrom):
-            others.append(statement)
+def _name(file: Path) -> str:
+    return file.relative_to(PACKAGE).as_posix()
+
+
+def _is_pinned(file: Path) -> bool:
+    return file.parent in _PINNED_FOLDERS and file.name != "__init__.py"
+
+
+def source_files(cls: type) -> set[Path]:
+    """Return the files of a class and its bases, and those that they import, except libraries."""
+    waiting, roots, packages = [], [], []
+    if not cls.__module__.startswith("udg_bench."):
+        waiting += [*plugin_files(cls), _STYLE_MIX]
+    for base in cls.__mro__:
+        module = sys.modules.get(base.__module__)
+        file = source_file(module)
+        if not (file and file.is_file()) or base.__module__.partition(".")[0] in ("torch", "abc", "typing"):
             continue
-        for alias in statement.names:
-            name = alias.asname or alias.name.partition(".")[0]
-            if name in used or name == "*":
-                bindings.append([name, getattr(statement, "module", None) or "", alias.name])
-    return digest([sorted(bindings), source_digest(ast.unparse(ast.Module(others, [])))])[:_LENGTH]
+        waiting.append(file)
+        if not file.is_relative_to(PACKAGE):
+            roots.append(file.parents[base.__module__.count(".") + (file.name == "__init__.py")])
+            packages.append(roots[-1] / file.relative_to(roots[-1]).parts[0])  # counts even if it is installed
+            waiting += _files_of_globals(vars(module))
+
+    files: set[Path] = set()
+    while waiting:
+        file = waiting.pop()
+        if file in files:
+            continue
+        if _is_pinned(file) or file in _ALSO_CHECKED_FOR_PATCHES:
+            files.add(file)
+            waiting += _built_in_imports(file, file.read_bytes())
+        elif not is_installed(file) or any(map(file.is_relative_to, packages)):
+            files.add(file)
+            waiting += _imported_files(file, [file.parent, *roots, *map(Path, sys.path)])
+    return files
 
 
-def _is_stale(file: Path) -> bool:
-    try:
-        return _own_digest(file.read_bytes()) != _own_digest(source_of(file))
-    except (OSError, SyntaxError, ValueError):
-        return True
+@lru_cache(maxsize=256)
+def _built_in_imports(file: Path, source: bytes) -> list[Path]:
+    return list(set(_imported_files(file, [])))
 
 
-def _may_differ_in_memory(file: Path) -> bool:
-    """A module that was reloaded after an edit, or a user's that was written after Python may have imported it."""
-    if file in loaded.SOURCES:
-        return len(set(map(source_digest, loaded.SOURCES[file]))) > 1
-    if file.is_relative_to(PACKAGE) or file.stat().st_mtime <= IMPORTED_AT:
-        return False
-    if loaded.DIGESTED.get(file) == file.read_bytes():
-        return False
-    return any(loaded.file_of(module) == file for module in list(sys.modules.values()))
+def _imported_files(file: Path, search_path: list[Path]) -> Iterator[Path]:
+    """Yield every file that an import in `file` may run, including imports inside functions."""
+    for level, name in _imports(file.read_bytes()):
+        parts = [part for part in name.split(".") if part]
+        module = None if level else sys.modules.get(parts[0])
+        loaded_from = [*getattr(module, "__path__", ()), source_file(module)]
+        folders = [Path(path).parent for path in loaded_from if path and Path(path).stem == parts[0]]
+        for folder in file.parents[level - 1 : level] if level else [*folders, *search_path]:
+            candidates = [folder / "__init__.py"] if level else []
+            for count in range(1, len(parts) + 1):
+                path = folder.joinpath(*parts[:count])
+                candidates += [path.with_suffix(".py"), path / "__init__.py"]
+            yield from (path.resolve() for path in candidates if path.is_file())
+
+
+def _imports(source: bytes) -> Iterator[tuple[int, str]]:
+    """Yield the relative level and dotted name of everything that the source imports."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.level, f"{node.module or ''}.{alias.name}") for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield from ((0, str(name.value)) for name in node.args[:1] if isinstance(name, ast.Constant) and name.value)
+
+
+def _files_of_globals(namespace: dict[str, Any]) -> Iterator[Path]:
+    """Yield the files behind a module's globals, which may have been loaded by path or by a computed name."""
+    for value in list(namespace.values()):
+        if isinstance(value, FunctionType):
+            file: Path | None = Path(value.__code__.co_filename).resolve()
+        else:
+            file = source_file(sys.modules.get(value.__module__) if isinstance(value, type) else value)
+        if file and file.suffix == ".py" and file.is_file():
+            yield file
+
+
+@lru_cache(maxsize=256)
+def _expected_members(modules: Modules) -> dict[str, dict[str, Any]]:
+    """Run each module's source in a new namespace, and describe what it defines."""
+    expected = {}
+    for name, source in modules:
+        namespace = {"__name__": name}
+        exec(compile(source, name, "exec", dont_inherit=True), namespace)
+        expected[name] = {key: _describe(value, name) for key, value in namespace.items() if not key.startswith("__")}
+    _compare(expected)  # the new namespaces import from the live modules, so never cache them while one is patched
+    return expected
+
+
+def _compare(expected: dict[str, dict[str, Any]]) -> None:
+    for name, members in expected.items():
+        for key, description in members.items():
+            if _describe(getattr(sys.modules[name], key, None), name) != description:
+                raise UserError(
+                    f"{name}.{key} was patched, or its file was edited after Python loaded it, so its results would be "
+                    "mistaken for the built-in code's. To change a method, subclass it and register the subclass; to "
+                    "change an evaluator, register your own. Then restart Python."
+                )
+
+
+def _describe(value: Any, module: str) -> Any:
+    """Return a value that is equal for two runs of the same definition in `module`."""
+    if isinstance(value, type) and value.__module__ == module:
+        members = {k: v for k, v in vars(value).items() if isinstance(v, FunctionType) or not k.startswith("__")}
+        return _describe([value.__qualname__, value.__bases__, members], module)
+    if isinstance(value, type | set | frozenset):
+        return value
+    if isinstance(value, list | tuple):
+        return [_describe(item, module) for item in value]
+    if isinstance(value, dict):
+        return {key: _describe(item, module) for key, item in value.items()}
+    # The functions inside decorators, properties and partials.
+    inner = [getattr(value, name, None) for name in ("__wrapped__", "fget", "func")]
+    described = [_describe(function, module) for function in inner if isinstance(function, FunctionType)]
+    if isinstance(value, FunctionType):
+        return [value.__code__, _describe([value.__defaults__, value.__kwdefaults__], module), described]
+    return [re.sub(r" at 0x\w+", "", repr(value)), described]

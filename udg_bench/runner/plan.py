@@ -1,12 +1,9 @@
-"""From a `RunSpec` to jobs. It takes no training step and writes no result, and no job reads the spec.
-
-The part of a record that is known before anything runs.
-"""
+"""Turn a `RunSpec` into a graph of jobs. Planning trains nothing and writes no result, and no job reads the spec."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,107 +18,22 @@ from udg_bench.engine.device import Device
 from udg_bench.errors import UserError
 from udg_bench.hashing import plain
 from udg_bench.progress import Progress
-from udg_bench.protocols.ablation import Point, points
+from udg_bench.protocols.ablation import points
 from udg_bench.protocols.cells import Amount, Cell
 from udg_bench.protocols.kinds import kind_of, plan_cells, with_sources
-from udg_bench.runner import checks as validate
-from udg_bench.runner.checks import Leaks, recognise
+from udg_bench.report.commands import weights_file
+from udg_bench.runner import checks
 from udg_bench.runner.evaluate import Evaluate, PlannedCell, Split
 from udg_bench.runner.graph import Graph
 from udg_bench.runner.pretrain import Pretrain
-from udg_bench.runner.rows import ResolvedMethod, Rows
+from udg_bench.runner.rows import COLUMN_KEYS, CONTROL, ResolvedMethod, Rows
 from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.splits import RunImages, file_name, run_images
 from udg_bench.runner.workspace import ProcessGroup, Workspace, choose_devices
 from udg_bench.store.cache import Cache
-from udg_bench.store.records import RECORD_VERSION, Named, Planned, Record, with_defaults
+from udg_bench.store.records import RECORD_VERSION, Planned, Record, with_defaults
 from udg_bench.store.results import Results
 from udg_bench.weights.initialization import Initialization
-
-
-@lru_cache(maxsize=256)
-def _counts(split: Split, tests_sources: bool) -> dict[str, Any]:
-    # Pretraining sees the scored images of a development protocol by design.
-    seen = set() if tests_sources else {s.sha256 for subset in (split.sources.all, split.labelled) for s in subset}
-    commonest = max(Counter(sample.label for sample in split.test).values(), default=0)
-    return {
-        "n_labeled": len(split.labelled),
-        "total": len(split.test),
-        "n_seen": sum(sample.sha256 in seen for sample in split.test),
-        "chance": 100 * commonest / max(1, len(split.test)),
-        "labels_sha256": split.labelled.sha256,
-        "test_sha256": split.test.sha256,
-    }
-
-
-@dataclass(frozen=True)
-class Describer:
-    """What all records of a run share."""
-
-    protocol: Protocol
-    preset: str
-    dataset: Dataset
-    protocol_targets: list[str]  # what a full row of their table holds
-    name: str | None
-    data_name: str | None
-    sources_chosen: bool
-    label_list: Named | None
-    pretrain_data: Named | None
-
-    def name_of(self, row: ResolvedMethod) -> str | None:
-        """The user's name is for the row that they asked for."""
-        return None if row.is_control else self.name
-
-    def planned(
-        self, job: Evaluate, cell: Cell, place: dict[str, Any] | None, n_copies: int, target_seen: bool | None
-    ) -> Planned:
-        row, init, dataset = job.pretrain.row, job.pretrain.init, self.dataset
-        settings = row.stated()
-        settings["backbone"] |= {"name": init.spec.name, "init": init.label}  # never a path
-        fields = {
-            "schema_version": RECORD_VERSION,
-            "method": row.name,
-            "name": self.name_of(row),
-            "code": {"method": job.pretrain.identity, "evaluator": job.identity, "edited": job.is_edited},
-            "variant": row.variant,
-            "protocol": self.protocol.name,
-            "kind": self.protocol.kind,
-            "ablation": place,
-            "dataset": dataset.name,
-            "data_name": self.data_name,
-            "synthetic": dataset.synthetic,
-            "data_sha256": dataset.sha256,
-            "data_departure": dataset.departure,
-            "n_skipped": len(dataset.unreadable),
-            "n_classes": len(dataset.classes),
-            "pretrain_data": self.pretrain_data if row.pretrains else None,
-            "preset": self.preset,
-            "backbone": init.spec.name,
-            "init": init.label,
-            "init_sha256": init.weights_sha256,
-            "at_own_size": init.at_own_size,
-            "pooling": init.pooling,
-            "seed": job.pretrain.seed,
-            "progress": job.pretrain.progress,
-            "sources": list(cell.sources),
-            "sources_chosen": self.sources_chosen,
-            "target": cell.target,
-            "protocol_targets": self.protocol_targets,
-            "target_seen": target_seen,
-            "n_copies": n_copies,
-            "label_fraction": cell.amount.fraction,
-            "shots": cell.amount.shots,
-            "label_list": self.label_list,
-            "evaluator": job.evaluator.name,
-            **_counts(job.split, not cell.is_held_out),
-            "facts": {name: getattr(row.table, name) for name in field_names(Facts)},
-            "settings": settings,
-            "method_defaults": plain(defaults(row.cls.Config)),
-            "encoder": plain(init.scored_spec),
-            "protocol_definition": {**plain(self.protocol), "data": None},  # never a path
-            "tuning": None,
-        }
-        return Planned.model_validate(fields)
 
 
 @dataclass(frozen=True)
@@ -131,12 +43,11 @@ class Plan:
     protocol: Protocol
     dataset: Dataset
     preset: str
-    preset_reason: str  # empty if the user chose it
-    images: RunImages
-    describer: Describer
-    evaluator_names: tuple[str, ...]  # of all that are known, whether or not a cell uses them
-    planned: list[Planned]  # of every cell, in order
-    recorded: Sequence[Record] = ()  # of the cells that `--missing` leaves out of the graph
+    preset_reason: str  # empty if the user chose the preset
+    planner: "CellPlanner"
+    evaluator_names: tuple[str, ...]  # of all available evaluators, used or not
+    planned: list[Planned]  # one for every cell, in table order
+    recorded: Sequence[Record] = ()  # the records of the cells that `--missing` skips
 
 
 def open_workspace(spec: RunSpec, progress: Progress, processes: int = 1) -> Workspace:
@@ -148,70 +59,84 @@ def open_workspace(spec: RunSpec, progress: Progress, processes: int = 1) -> Wor
 
 
 def make_plan(spec: RunSpec, workspace: Workspace) -> Plan:
-    # 1. The settings of every row. What needs no data is refused first, since a download takes a while.
-    protocol = lookup.protocol(spec.protocol)
-    validate.check_spec(spec, protocol)
-    spec = replace(spec, methods=spec.methods or (str(protocol.method),))
-    known = DATASETS[protocol.dataset].domains
-    if known:
-        _cells(spec, with_sources(protocol, spec.sources, known), known, known, [])
-    preset, reason = _preset(spec, protocol, workspace.device)
-    presets = with_protocol(lookup.preset_chain(preset), protocol.presets.get(preset))
-    rows = Rows(spec, presets, workspace.progress, protocol)
-    grid = [(point, *rows.resolve(point.overrides)) for point in points(protocol)]
-    every_row = [row for _, _, at_point in grid for row in at_point]
-    validate.check_settings(protocol, every_row)
-    validate.check_score_at(spec, every_row)
+    # 1. Resolve the rows. Mistakes that show without the data are reported first, since a download takes a while.
+    protocol, progress = lookup.protocol(spec.protocol), workspace.progress
+    spec = replace(spec, methods=spec.methods or _default_methods(spec, protocol))
+    domains = DATASETS[protocol.dataset].domains
+    if domains:
+        _cells(spec, with_sources(protocol, spec.sources, domains), domains, domains, [])
+    preset, reason = _choose_preset(spec, protocol, workspace.device)
+    is_retired = spec.verbatim and preset not in lookup.presets()  # an old record's preset may no longer exist
+    chain = [Preset(name=preset)] if is_retired else lookup.preset_chain(preset)
+    presets = with_protocol(chain, protocol.presets.get(preset))
+    rows = Rows(spec, presets, progress, protocol)
+    grid = [rows.resolve(point, init) for init in spec.init or [""] for point in points(protocol)]
+    all_rows = [row for _, init_rows in grid for row in init_rows]
+    checks.check_request(spec, protocol, all_rows, progress)
 
-    # 2. The data, the cells of the table, and the images of each cell.
+    # 2. Load the dataset, and choose the cells of the table and their images.
     data = spec.data or protocol.data
-    catalog = Catalog(data, Cache(spec.cache), workspace.progress)
+    catalog = Catalog(data, Cache(spec.cache), progress, unlabeled=spec.unlabeled, literal_names=spec.literal_names)
     dataset = catalog.load(protocol.dataset, protocol.classes, spec.skip_unreadable, spec.dry_run)
     protocol = with_sources(protocol, spec.sources, dataset.domains)
     cells = _cells(spec, protocol, dataset.domains, dataset.labelled_domains, presets)
     whole_table = plan_cells(protocol, dataset.domains, dataset.labelled_domains)
     images = run_images(spec, dataset, cells, whole_table, workspace)
-    shards = _checked_shards(dataset, images, cells, every_row, spec.seeds[0], workspace.progress)
+    shards = _checked_shards(dataset, images, cells, all_rows, spec.seeds[0], progress)
 
-    # 3. A pretraining for each row, seed and choice of sources, and an evaluation for each of its cells.
-    describer = Describer(
-        protocol=protocol,
-        preset=preset,
-        dataset=dataset,
-        protocol_targets=list(dict.fromkeys(cell.target for cell in whole_table)),
-        name=spec.name,
-        data_name=file_name(data) if data and not known else None,
-        sources_chosen=bool(spec.sources),
-        label_list=images.label_list,
-        pretrain_data=images.pretrain_data,
-    )
-    leaks = Leaks(dataset, images.elsewhere, spec.allow_seen_target, workspace)
-    planned_cells: list[PlannedCell] = []
-    for point, init, at_point in grid:
+    # 3. Plan a pretraining for each row, seed and set of sources, and an evaluation for each of its cells.
+    targets = list(dict.fromkeys(cell.target for cell in whole_table))
+    leaks = checks.LeakFinder(dataset, images.elsewhere, spec.allow_seen_target, workspace)
+    planner = CellPlanner(spec, protocol, preset, dataset, targets, images, leaks)
+    unique: dict[tuple[str, int], PlannedCell] = {}  # the points of an ablation may share their control
+    for init, init_rows in grid:
         init.attach(dataset, shards)
-        recognise(init, workspace.cache)
-        for row in at_point:
-            if not _is_usable(row, init, images, spec, rows, workspace):
+        checks.recall_seen_images(init, workspace.cache)
+        for row in init_rows:
+            try:
+                if row.pretrains and row.name not in spec.methods:  # it came from `all`
+                    for pretraining in dict.fromkeys(planner.pretraining(row, init, cell) for cell in cells):
+                        checks.check_builds(pretraining, workspace)
+            except UserError as error:
+                rows.leave_out(row.name, str(error))
                 continue
-            own_cells = list(dict.fromkeys(replace(c, evaluator=_evaluator(spec, row, init, c)) for c in cells))
-            for seed in spec.seeds:
-                marks = spec.score_at if row.pretrains else ()
-                for progress in (100, *marks):
-                    pretrainings = _pretrainings(row, init, images, seed, marks, progress)
-                    planned_cells += _planned_cells(pretrainings, own_cells, point, images, describer, leaks)
-    graph = Graph(tuple(planned_cells))
-    validate.check_use(graph, workspace.progress)
+            for cell in planner.cells(row, init, cells):
+                unique.setdefault((cell.planned.cell, cell.planned.seed), cell)
+    graph = Graph(tuple(unique.values()))
+    with images.explain_copies():
+        checks.check_graph(graph, progress)
 
-    # 4. Where the records go.
-    is_kept = kind_of(protocol.kind).KEEPS_RECORDS and presets[-1].keep_records
-    if spec.results or (is_kept and not dataset.synthetic and not spec.scratch):
+    # 4. Decide where the records go.
+    keeps_records = kind_of(protocol.kind).KEEPS_RECORDS and presets[-1].keep_records
+    if spec.results or (keeps_records and not dataset.synthetic and not spec.scratch):
         workspace = replace(workspace, results=Results(Path(spec.results or "results").expanduser()))
     planned = [cell.planned for cell in graph.cells]
-    return Plan(graph, workspace, protocol, dataset, preset, reason, images, describer, rows.evaluator_names, planned)
+    return Plan(graph, workspace, protocol, dataset, preset, reason, planner, rows.evaluator_names, planned)
 
 
-def _preset(spec: RunSpec, protocol: Protocol, device: Device) -> tuple[str, str]:
-    """Its name, and why it was chosen."""
+def without_recorded(plan: Plan) -> Plan:
+    """Drop the cells that already have a record, for `--missing`."""
+    results = plan.workspace.results
+    if results is None:
+        raise UserError("--missing looks for records in --results, and this run keeps none unless that is given.")
+    problems: dict[Path, str] = {}
+    records = sorted(with_defaults(results.read(problems), plan.planned), key=lambda record: record.created)
+    newest = {(record.task, record.cell, record.seed): record for record in records}
+    for problem in problems.values():
+        plan.workspace.progress.warn(problem)
+    found = {cell: newest.get((cell.planned.task, cell.planned.cell, cell.planned.seed)) for cell in plan.graph.cells}
+    remaining = Graph(tuple(cell for cell, record in found.items() if not record))
+    return replace(plan, graph=remaining, recorded=[record for record in found.values() if record])
+
+
+def _default_methods(spec: RunSpec, protocol: Protocol) -> tuple[str, ...]:
+    if not protocol.method and len(spec.init) < 2:
+        raise UserError("Give --method; `udg-bench list methods` shows the choices.")
+    return (protocol.method or CONTROL,)
+
+
+def _choose_preset(spec: RunSpec, protocol: Protocol, device: Device) -> tuple[str, str]:
+    """Return the preset's name, and the reason for it if the user named none."""
     if spec.preset:
         return spec.preset, ""
     if protocol.preset:
@@ -220,14 +145,13 @@ def _preset(spec: RunSpec, protocol: Protocol, device: Device) -> tuple[str, str
 
 
 def _cells(
-    spec: RunSpec, protocol: Protocol, domains: Sequence[str], labelled: Sequence[str], presets: Sequence[Preset]
+    spec: RunSpec, protocol: Protocol, domains: Sequence[str], labeled: Sequence[str], presets: Sequence[Preset]
 ) -> list[Cell]:
     amounts = [Amount()] if spec.labels else [Amount(shots=shots) for shots in sorted(spec.shots)]
-    cells = plan_cells(protocol, domains, labelled, spec.targets, spec.fractions, spec.evaluator, amounts)
-    evaluators = next((preset.evaluators for preset in reversed(presets) if preset.evaluators), ())
-    if evaluators and not (spec.evaluator or protocol.evaluator):
-        return [replace(cell, evaluator=name) for cell in cells for name in evaluators]
-    return cells
+    cells = plan_cells(protocol, domains, labeled, spec.targets, spec.fractions, amounts=amounts)
+    from_preset = next((preset.evaluators for preset in reversed(presets) if preset.evaluators), ())
+    evaluators = spec.evaluator or (() if protocol.evaluator else from_preset)
+    return [replace(cell, evaluator=name) for cell in cells for name in evaluators or [cell.evaluator]]
 
 
 def _checked_shards(
@@ -238,93 +162,159 @@ def _checked_shards(
     seed: int,
     progress: Progress,
 ) -> list[Shard]:
-    """The shards that the cells read, once it is clear that the data can support them."""
+    """Check that the data supports the cells, and return the shards that they read."""
     pools = dict.fromkeys(row.settings.labels.split for row in rows)
     splits = [(cell, images.splits[cell.sources].split(cell, seed, pool)) for cell in cells for pool in pools]
-    validate.check_data(dataset, splits, progress)
+    with images.explain_copies():
+        checks.check_data(dataset, splits, progress)
     subsets = (subset for _, s in splits for subset in (s.sources.all, s.labelled, s.test, s.validation))
     return list(dict.fromkeys(shard for subset in subsets for shard, _ in subset.parts if len(shard)))
 
 
-def _is_usable(
-    row: ResolvedMethod, init: Initialization, images: RunImages, spec: RunSpec, rows: Rows, workspace: Workspace
-) -> bool:
-    """A method that `all` brought in, and that cannot use this data or these settings, is left out."""
-    if not row.pretrains or row.name in spec.methods:
-        return True
-    try:
-        for pretraining in dict.fromkeys(_pretrainings(row, init, images, 0).values()):
-            validate.check_builds(pretraining, workspace)
-    except UserError as error:
-        rows.leave_out(row.name, str(error))
-        return False
-    return True
+@dataclass(frozen=True)
+class CellPlanner:
+    """Builds the jobs of a row's cells, and the part of each record that is known before the run."""
 
+    spec: RunSpec
+    protocol: Protocol
+    preset: str
+    dataset: Dataset
+    protocol_targets: list[str]  # the columns of a complete row
+    images: RunImages
+    leaks: checks.LeakFinder
 
-def _evaluator(spec: RunSpec, row: ResolvedMethod, init: Initialization, cell: Cell) -> str:
-    name = row.table.evaluator or cell.evaluator
-    if not row.evaluators[name].cls.trains:
-        return name
-    if row.is_control:
+    def pretraining(self, row: ResolvedMethod, init: Initialization, cell: Cell) -> Pretrain:
+        """Return the pretraining of a cell at seed 0."""
+        images = self.images.splits[cell.sources].images(cell.sources)
+        return Pretrain(row, init, (row.pretrains and self.images.elsewhere) or images, 0)
+
+    def cells(self, row: ResolvedMethod, init: Initialization, cells: Sequence[Cell]) -> Iterator[PlannedCell]:
+        marks = self.spec.score_at if row.pretrains else ()
+        shared = cache(Pretrain)  # cells with the same pretraining images share one job
+        for seed in self.spec.seeds:
+            for progress in (100, *marks):
+                for cell in cells:
+                    pretraining = shared(row, init, self.pretraining(row, init, cell).images, seed, marks, progress)
+                    yield self._cell(pretraining, replace(cell, evaluator=self._evaluator(row, init, cell)))
+
+    def title(self, row: ResolvedMethod) -> str:
+        return (self._name(row) or row.name) + row.title.removeprefix(row.name)
+
+    def _name(self, row: ResolvedMethod) -> str | None:
+        return None if row.is_control else self.spec.name
+
+    def _evaluator(self, row: ResolvedMethod, init: Initialization, cell: Cell) -> str:
+        name = row.table.evaluator or cell.evaluator
+        if not row.evaluators[name].cls.trains:
+            return name
+        if row.is_control and not self.protocol.ablation:
+            return "linear"
+        if init.has_weights:
+            init.check_trainable()
+            return name
+        if self.spec.evaluator:
+            raise UserError(
+                f"{name} trains the encoder, and a file of features holds none. Choose another --evaluator."
+            )
         return "linear"
-    if init.has_weights:
-        init.check_trainable()
-        return name
-    if spec.evaluator:
-        raise UserError(f"{name} trains the encoder, and a file of features holds none. Choose another --evaluator.")
-    return "linear"
 
-
-def _pretrainings(
-    row: ResolvedMethod,
-    init: Initialization,
-    images: RunImages,
-    seed: int,
-    marks: tuple[int, ...] = (),
-    progress: int = 100,
-) -> dict[tuple[str, ...], Pretrain]:
-    """A row's pretrainings at one seed, by the sources of the cells that each serves."""
-    if images.elsewhere and row.pretrains:
-        return dict.fromkeys(images.splits, Pretrain(row, init, images.elsewhere, seed, marks, progress))
-    return {
-        sources: Pretrain(row, init, splits.images(sources), seed, marks, progress)
-        for sources, splits in images.splits.items()
-    }
-
-
-def _planned_cells(
-    pretrainings: dict[tuple[str, ...], Pretrain],
-    cells: Sequence[Cell],
-    point: Point,
-    images: RunImages,
-    describer: Describer,
-    leaks: Leaks,
-) -> Iterator[PlannedCell]:
-    for cell in cells:
-        pretraining, splits = pretrainings[cell.sources], images.splits[cell.sources]
-        row, seed = pretraining.row, pretraining.seed
+    def _cell(self, pretraining: Pretrain, cell: Cell) -> PlannedCell:
+        row, seed, splits = pretraining.row, pretraining.seed, self.images.splits[cell.sources]
         split = splits.split(cell, seed, row.settings.labels.split)
-        title = f"{describer.name_of(row) or row.name} for {cell.target} at {cell.amount}, seed {seed}"
+        title = f"{self.title(row)} for {cell.target} at {cell.amount}, seed {seed}"
         if pretraining.progress < 100:
             title += f", after {pretraining.progress}% of its pretraining"
         evaluator = row.evaluators[cell.evaluator]
         redrawn = () if evaluator.cls.trains else splits.redrawn(cell, seed, row.settings.labels)
-        evaluate = Evaluate(pretraining, evaluator, split, title, redrawn)
-        target_seen = leaks.target_seen(pretraining, cell)
-        planned = describer.planned(evaluate, cell, point.place, len(splits.copies), target_seen)
-        yield PlannedCell(cell, planned, evaluate, splits.paths(split.test))
+        job = Evaluate(pretraining, evaluator, split, title, redrawn)
+        target_seen = True if splits.keeps_copies else self.leaks.target_seen(pretraining, cell)
+        return PlannedCell(
+            cell, self.planned(job, cell, len(splits.copies), target_seen), job, splits.paths(split.test)
+        )
+
+    def planned(self, job: Evaluate, cell: Cell, n_copies: int, target_seen: bool | None) -> Planned:
+        """Describe an evaluation for its record, which never holds a path."""
+        row, init, dataset = job.pretrain.row, job.pretrain.init, self.dataset
+        data = self.spec.data or self.protocol.data
+        settings = row.stated()
+        settings["backbone"] |= {"name": init.spec.name, "init": init.label}
+        fields = {
+            "schema_version": RECORD_VERSION,
+            "method": row.name,
+            "name": self._name(row),
+            "code": {"method": job.pretrain.identity, "evaluator": job.identity, "edited": job.is_edited},
+            "variant": row.variant,
+            "protocol": self.protocol.name,
+            "kind": self.protocol.kind,
+            "ablation": row.place,
+            "dataset": dataset.name,
+            "data_name": file_name(data) if data and not DATASETS[self.protocol.dataset].domains else None,
+            "synthetic": dataset.synthetic,
+            "data_sha256": dataset.sha256,
+            "data_departure": dataset.departure,
+            "n_skipped": len(dataset.unreadable),
+            "n_classes": len(dataset.classes),
+            "pretrain_data": self.images.pretrain_data if row.pretrains else None,
+            "preset": self.preset,
+            "backbone": init.spec.name,
+            "n_parameters": init.n_weights if init.has_weights else None,
+            "init": init.label,
+            "init_sha256": init.weights_sha256,
+            "at_own_size": init.at_own_size,
+            "pooling": init.pooling,
+            "seed": job.pretrain.seed,
+            "progress": job.pretrain.progress,
+            "sources": list(cell.sources),
+            "sources_chosen": bool(self.spec.sources),
+            "target": cell.target,
+            "protocol_targets": self.protocol_targets,
+            "target_seen": target_seen,
+            "n_copies": n_copies,
+            "label_fraction": cell.amount.fraction,
+            "shots": cell.amount.shots,
+            "label_list": self.images.label_list,
+            "evaluator": job.evaluator.name,
+            **_split_fields(job.split, cell.is_held_out),
+            "facts": {name: getattr(row.table, name) for name in field_names(Facts)},
+            "settings": settings,
+            "method_defaults": plain(defaults(row.cls.Config)),
+            "encoder": plain(init.scored_spec),
+            "protocol_definition": {**plain(self.protocol), "data": None},
+            "tuning": None,
+            "options": self._options(row, init),
+        }
+        return Planned.model_validate(fields)
+
+    def _options(self, row: ResolvedMethod, init: Initialization) -> dict[str, Any]:
+        """Return the user's options that affect the row and that no other field of its record gives, by flag."""
+        spec, requested = self.spec, row.requested
+        options = {
+            "backbone": requested.get("backbone.name"),
+            "init": "backbone.init" in requested and (weights_file(init.label) or requested["backbone.init"]),
+            "set": {
+                key: plain(value)
+                for key, value in requested.items()
+                if key not in COLUMN_KEYS and (key in row.overridden or key.startswith("backbone."))
+            },
+            "labels": [file_name(path) for path in spec.labels],
+            "unlabeled": list(spec.unlabeled),
+            "literal-names": spec.literal_names,
+            "skip-unreadable": spec.skip_unreadable,
+            "allow-seen-target": spec.allow_seen_target,
+        }
+        return {flag: value for flag, value in options.items() if value}
 
 
-def without_recorded(plan: Plan) -> Plan:
-    """`--missing`: the plan of the cells that have no record yet."""
-    results = plan.workspace.results
-    if results is None:
-        raise UserError("--missing looks for records in --results, and this run keeps none unless that is given.")
-    problems: dict[Path, str] = {}
-    records = sorted(with_defaults(results.read(problems), plan.planned), key=lambda record: record.created)
-    newest = {(record.task, record.cell, record.seed): record for record in records}
-    for problem in problems.values():
-        plan.workspace.progress.warn(problem)
-    found = {cell: newest.get((cell.planned.task, cell.planned.cell, cell.planned.seed)) for cell in plan.graph.cells}
-    left = Graph(tuple(cell for cell, record in found.items() if not record))
-    return replace(plan, graph=left, recorded=[record for record in found.values() if record])
+@lru_cache(maxsize=256)
+def _split_fields(split: Split, is_held_out: bool) -> dict[str, Any]:
+    # A development protocol pretrains on its test images by design, so they are not counted as seen.
+    seen = {s.sha256 for subset in (split.sources.all, split.labelled) for s in subset} if is_held_out else set()
+    majority = max(Counter(sample.label for sample in split.test).values(), default=0)
+    return {
+        "n_labeled": len(split.labelled),
+        "total": len(split.test),
+        "n_seen": sum(sample.sha256 in seen for sample in split.test),
+        "chance": 100 * majority / max(1, len(split.test)),
+        "labels_sha256": split.labelled.sha256,
+        "test_sha256": split.test.sha256,
+    }

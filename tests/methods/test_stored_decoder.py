@@ -158,7 +158,8 @@ def test_a_record_is_repeated_with_its_own_decoder(run_tiny, cli, tiny, decoder)
     sizes = {"decoder_width": 24, "decoder_depth": 2, "decoder_heads": 3}
     run_tiny("dimae", init="model", overrides=sizes | {"decoder_init": decoder}, results="out")
     (path,) = Path("out").rglob("*.json")
-    assert "the same score, from the same weights" in cli("rerun", path, "--data", tiny).stdout
+    result = cli("rerun", path, "--data", tiny)
+    assert "the same score, from the same weights" in result.stdout, result.stderr
 
 
 def test_the_plan_says_why_a_decoder_is_new(run_tiny):

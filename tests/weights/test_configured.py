@@ -9,6 +9,7 @@ import timm
 import torch
 import transformers
 from checkpoints import IMAGES, NORMALISED, assert_features, from_hub, imported, load, saved, shaken, under, zeros
+from helpers import make_method
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from timm.models._hub import save_for_hf
@@ -288,12 +289,33 @@ def test_real_transformers_models_give_its_features_with_no_setting(repository):
     assert_features(load(f"hf-hub:{repository}", named=False, size=None).embed(LARGE), expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["deit_small_patch16_224.fb_in1k", "resnet18.tv_in1k", "resnet18.a1_in1k"])
-def test_real_timm_models_give_its_features_with_no_setting(name):
+def skip_without(name):
     try:
         hf_hub_download(f"timm/{name}", "model.safetensors")
     except Exception as error:
         pytest.skip(f"cannot get {name} from the Hugging Face hub: {type(error).__name__}")
+
+
+def test_weights_that_the_user_names_are_resized_as_in_timm_and_smalls_own_as_before():
+    name = "deit_tiny_patch16_224.fb_in1k"
+    skip_without(name)
+
+    def encoder(preset, **options):
+        return make_method("no-pretrain", preset=preset, overrides={"backbone.image_size": 128}, **options)[0].encoder
+
+    expected = timm.create_model(name, pretrained=True, img_size=128).pos_embed
+    for named in (encoder("small", init=f"hf-hub:timm/{name}"), encoder("paper", backbone=name)):
+        assert torch.equal(named.backbone.pos_embed, expected)
+    native = timm.create_model(name, pretrained=True).pos_embed
+    expected = timm.layers.resample_abs_pos_embed(native, [8, 8], antialias=False)
+    for own in (encoder("small"), encoder("small", backbone=name, init="imagenet")):
+        assert torch.equal(own.backbone.pos_embed, expected)
+        assert own.sha256() != named.sha256()  # so they share no cached score and no row
+
+
+@pytest.mark.parametrize("name", ["deit_small_patch16_224.fb_in1k", "resnet18.tv_in1k", "resnet18.a1_in1k"])
+def test_real_timm_models_give_its_features_with_no_setting(name):
+    skip_without(name)
     expected = timms_features(timm.create_model(name, pretrained=True, num_classes=0).eval(), LARGE)
     for encoder in (load(f"hf-hub:timm/{name}", named=False, size=None), load("imagenet", name, size=None)):
         assert_features(encoder.embed(LARGE), expected)

@@ -56,7 +56,7 @@ class Wish:
     settings: Backbone
     named: bool  # the user chose the backbone; otherwise the weights' config may
     sized: bool  # `settings.image_size` applies; otherwise the weights run at their native size
-    antialias: bool = False  # resize position embeddings with antialiasing, as timm does
+    antialias: bool  # resize position embeddings with antialiasing, as timm does
 
     @cached_property
     def part(self) -> str | None:

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import write
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy.spatial.distance import cdist
 
 from udg_bench.data import copies as neighbours
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import SPLITS
+from udg_bench.data.pixels import PixelCache
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
@@ -100,6 +101,49 @@ def test_look_alikes_are_no_copies(name, kind):
     assert copies_of("target", load("data")) == {}
 
 
+def frame(random, color):
+    """A fixed camera's frame, with an animal of 6 x 6 pixels somewhere in it."""
+    pixels, (y, x) = np.asarray(scene(0, 256)) + random.normal(0, 2, (256, 256, 3)), random.integers(0, 250, 2)
+    pixels[y : y + 6, x : x + 6] = color
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def digit(number):
+    """A seven of 28 pixels. Each number ends the stroke in another place."""
+    image = Image.new("L", (280, 280))
+    ImageDraw.Draw(image).line([(60, 60), (210, 60), (120, 190), (116 - 2 * number, 200 + 5 * number)], 255, 26)
+    return image.resize((28, 28))
+
+
+@pytest.mark.parametrize("kind", ["dark animal", "red animal", "stroke"])
+def test_a_small_object_or_another_stroke_makes_another_image(kind):
+    random, color = np.random.default_rng(0), (10, 10, 10) if kind == "dark animal" else (230, 70, 20)
+    images = [digit(i) if kind == "stroke" else frame(random, color) for i in range(8)]
+    write({f"{('source', 'target')[i % 2]}/a/{i}": saved(x, "JPEG", quality=92) for i, x in enumerate(images)}, "data")
+    original = Image.open("data/target/a/3")
+    write({"source/a/recompressed": saved(original, "JPEG", quality=60)}, "data")
+    write({"source/a/resized": saved(original.resize([side * 3 // 4 for side in original.size]))}, "data")
+    assert copies_of("target", load("data")) == {
+        Path("data/source/a", name): Path("data/target/a/3") for name in ("recompressed", "resized")
+    }
+
+
+def test_thumbnails_that_a_full_disk_cuts_short_are_not_kept():
+    resource = pytest.importorskip("resource")
+    write({f"{domain}/a/{i}": saved(scene(i)) for domain in ("source", "target") for i in range(10)}, "data")
+    dataset, limits = load("data"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot write to the cache"):
+            copies_of("target", dataset)
+        with pytest.raises(UserError, match="Cannot write to the cache"):
+            PixelCache(Cache()).open(dataset.shard("source", "train"), 8)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(copies_of("target", dataset)) == 10
+    assert PixelCache(Cache()).open(dataset.shard("source", "train"), 8).shape == (9, 3, 8, 8)
+
+
 def test_the_demo_has_no_copies(demo_data):
     assert [copies_of(target, demo_data) for target in (*demo_data.domains, "val")] == [{}] * 5
 
@@ -122,7 +166,7 @@ def test_the_search_finds_near_points_and_compares_a_bounded_number_for_each(mon
     references = random.integers(100, 140, (3000, 304)).astype(np.uint8)  # all alike, as patches are
     queries = (references[:1000] + random.integers(0, 4, (1000, 304))).astype(np.uint8)
     np.testing.assert_allclose(distances(queries[:5], references), cdist(queries[:5], references) / 304**0.5, rtol=1e-5)
-    monkeypatch.setattr(neighbours, "_LEAF", 64)
+    monkeypatch.setattr(neighbours, "_LEAF_SIZE", 64)
     monkeypatch.setattr(neighbours, "distances", lambda a, b: compared.append(len(a) * len(b)) or distances(a, b))
     assert (neighbours.nearest(queries, references)[0] == np.arange(1000)).all()
     assert sum(compared) <= 8 * 64 * len(queries)
@@ -174,5 +218,14 @@ def test_in_domain_a_copy_of_a_held_out_image_leaves_the_train_split(run_tiny):
 def test_a_source_of_nothing_but_copies_is_refused(run_tiny):
     for file in scenes("data", ("art", "photo")).glob("photo/*/*"):
         write({f"jpeg/{file.parent.name}/{file.stem}": AGAIN["as a poor JPEG"](Image.open(file))}, "data")
-    with pytest.raises(UserError, match="Every train image of the source jpeg is a copy"):
+    with pytest.raises(UserError, match=r"(?s)Every train image of the source jpeg is a copy.*--allow-seen-target"):
+        run_tiny(data="data")
+    (kept,) = run_tiny(data="data", fractions=100, allow_seen_target=True)
+    assert (kept["n_copies"], kept["n_labeled"], kept["target_seen"]) == (0, 36, True)
+
+
+def test_an_error_that_follows_from_dropped_copies_says_so(run_tiny):
+    for file in scenes("data", ("art", "photo")).glob("art/b/*"):
+        file.write_bytes(AGAIN["as a good JPEG"](Image.open(f"data/photo/b/{file.name}")))
+    with pytest.raises(UserError, match=r"(?s)two classes.*lost 10 images as copies.*--allow-seen-target"):
         run_tiny(data="data")

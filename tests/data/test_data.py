@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from udg_bench.data.dataset import Dataset, Sample, Shard
-from udg_bench.data.datasets import demo
-from udg_bench.data.images import UnreadableImageError, read_image, resize
+from udg_bench.data.datasets import synthetic
+from udg_bench.data.images import UnreadableImageError, decode, read_image, resize
 from udg_bench.data.pixels import ImageRows, PixelCache
 from udg_bench.data.sampler import Sources, shuffled_rows
 from udg_bench.data.subsets import Subset
@@ -65,15 +65,21 @@ def test_strokes_on_a_transparent_ground_are_put_on_white(mode):
     assert pixels[5, 5].min() == 255
 
 
-@pytest.mark.parametrize("side", [9_000, 32_000])
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [16_000, 32_000])
 def test_a_huge_image_is_refused_from_its_header(side):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
     Path("huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
-    with pytest.raises(UnreadableImageError, match="limit of 64,000,000 pixels"):
+    with pytest.raises(UnreadableImageError, match="limit of 250,000,000 pixels"):
         read_image(Path("huge.png"))
+
+
+def test_a_200_megapixel_image_is_read():
+    Image.new("1", (16_320, 12_240), 1).save("phone.png")
+    assert decode(Path("phone.png").read_bytes()).image.getpixel((16_319, 12_239))
 
 
 def train_split(counts):
@@ -127,4 +133,7 @@ def test_the_digest_ignores_paths_and_order_but_not_labels(demo_data):
 def test_the_demo_is_repeatable_and_has_no_duplicates(demo_data):
     assert len({sample.sha256 for sample in demo_data.samples}) == 4 * 5 * 75
     for sample in demo_data.samples[:20]:
-        assert demo.draw(sample.domain, sample.label, sample.path.stem).tobytes() == read_image(sample.path).tobytes()
+        assert (
+            synthetic.draw_demo(sample.domain, sample.label, sample.path.stem).tobytes()
+            == read_image(sample.path).tobytes()
+        )

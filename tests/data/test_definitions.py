@@ -13,7 +13,7 @@ from PIL import Image, ImageFile
 
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.datasets import DATASETS
-from udg_bench.data.images import read_picture
+from udg_bench.data.images import decode_sample
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Address, Cache
@@ -23,7 +23,7 @@ def test_an_unknown_data_set_is_an_error_that_lists_the_known_ones(cli, tiny):
     with pytest.raises(UserError, match="Did you mean 'pacs'") as error:
         Catalog(tiny, Cache(), Progress()).load("pacz")
     assert all(name in str(error.value) for name in DATASETS)
-    refused(cli("data", "get", "pacz"), "Unknown data set", "domainnet")
+    refused(cli("data", "get", "pacz"), "Unknown dataset", "domainnet")
 
 
 def test_list_shows_each_definition(cli):
@@ -159,6 +159,6 @@ def test_a_jpeg_that_ends_early_is_read_in_vlcs_as_its_loaders_do_and_nowhere_el
     vlcs = catalog.load("vlcs", skip_unreadable=True)
     assert not vlcs.unreadable
     (sample,) = [sample for sample in vlcs.samples if sample.path.name == "cut.jpg"]
-    ours = read_picture(sample).rgb()
+    ours = decode_sample(sample).rgb()
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     assert ours.tobytes() == Image.open(sample.path).tobytes()

@@ -8,8 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from udg_bench.data.io.archives import parquet_rows
-from udg_bench.data.io.download import RETRIES, DownloadError, HubFile, download
+from udg_bench.data.io.download import RETRIES, DownloadError, HubFile, download, parquet_rows
 from udg_bench.progress import Progress
 
 BODY = random.Random(0).randbytes(20_000)

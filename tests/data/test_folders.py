@@ -148,7 +148,7 @@ def test_images_without_a_class_level_join_pretraining_and_nothing_else(records)
 
 def test_folders_of_the_wrong_shape_are_refused(cli, monkeypatch):
     refused(cli(*RUN), "Give --data")
-    refused(cli(*RUN, "--data", tree("flat", lambda d, c, n: f"{c}/{d}{n}")), "No labelled images")
+    refused(cli(*RUN, "--data", tree("flat", lambda d, c, n: f"{c}/{d}{n}")), "No labeled images")
     refused(
         cli(*RUN, "--data", tree("deep", lambda d, c, n: f"set{n[0] == '1'}/{d}/{c}/{n}")), "should be a class folder"
     )
@@ -197,7 +197,7 @@ def test_a_csv_may_give_splits_numbers_and_unlabelled_images():
         ["-".join(k), k[0], f"{CLASSES.index(k[1])}{'.0' * (k[0] == 'art')}", "test" if is_held_out(k[2]) else "train"]
         for k in KEYS
     ]
-    rows[-1][2] = "N/A"
+    rows[-1][2] = ""
     Path("data/list.csv").write_text(joined([[*ROWS[0], "split"], *rows]), encoding="utf-8")
     dataset = load("data/list.csv")
     assert dataset.classes == ("0", "1", "2")
@@ -213,7 +213,7 @@ def test_a_csv_may_give_splits_numbers_and_unlabelled_images():
         ([ROWS[0], ["art/cat/0.png", "art", "dog"], *ROWS[2:]], "line 2: label dog in cat/"),
         ([*ROWS, ["Total: 180"]], "line 182 has no domain"),
         ([*ROWS, ["a", "b.png", "art", "dog"]], "more cells than the header"),
-        (ROWS[:1], "no labelled image"),
+        (ROWS[:1], "no labeled image"),
     ],
 )
 def test_an_ambiguous_csv_is_refused_with_its_line(rows, words):

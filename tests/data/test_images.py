@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.images import read_image
 from udg_bench.data.inspection import without_unreadable
-from udg_bench.data.pixels import PixelCache, decode_files, with_shades
+from udg_bench.data.pixels import PixelCache, assign_value_ranges, decode_files
 from udg_bench.errors import UserError
 from udg_bench.hashing import file_digest
 from udg_bench.progress import Progress
@@ -46,7 +46,9 @@ def grey(dtype, kind="TIFF"):
 def pixels(files, progress=None):
     """Each file's grey levels in a run, which `embed` must get too, and the data set."""
     dataset = Catalog(write(files, "data"), Cache(), Progress()).load("folder")
-    dataset = dataset.with_samples(with_shades(dataset.samples, dataset.samples, Cache(), progress or Progress()))
+    dataset = dataset.with_samples(
+        assign_value_ranges(dataset.samples, dataset.samples, Cache(), progress or Progress())
+    )
     shards = [dataset.shard(domain, "train") for domain in dataset.domains]
     run = {
         s.path: image

@@ -64,8 +64,8 @@ def test_a_list_fits_a_copy_in_another_layout(layout):
     [
         ("sketch/dog/pic 0.jpg 1", "name no image of set:\n  line 10"),
         ("dog/pic 0.jpg 1", "fit several images"),
-        ("café/dog/pic 0.jpg 2", r"contradict the data set:\n  line 10.*says dog"),
-        ("café/dog/pic 0.jpg train", r"contradict the data set:\n  line 10"),
+        ("café/dog/pic 0.jpg 2", r"contradict the dataset:\n  line 10.*says dog"),
+        ("café/dog/pic 0.jpg train", r"contradict the dataset:\n  line 10"),
     ],
 )
 def test_a_line_that_cannot_be_trusted_is_named(line, words):
@@ -77,3 +77,16 @@ def test_an_absent_image_is_never_taken_for_its_namesake():
     dataset = made(keys=[*KEYS[1:], ("café", "dog", "PIC 0.jpg")])
     paths = ["/x/" + "/".join(KEYS[0]), "café/dog/PIC 0.jpg", "café/dog/Pic 0.jpg", "pic 1.jpg", ""]
     assert [len(found) for found in match_paths(paths, dataset)] == [0, 1, 2, 6, 0]
+
+
+@pytest.mark.parametrize(
+    "text", ['["a/b.jpg", "a/c.jpg"]', '{\n "train": ["a/b.jpg"]\n}', '{"path": "a"}\n{"path": "b"}']
+)
+def test_json_is_called_json(text):
+    with pytest.raises(UserError, match=r"list\.txt is JSON\. Expected an image's path on each line"):
+        read(text)
+
+
+def test_paths_that_a_guessed_encoding_loses_are_blamed_on_it():
+    with pytest.raises(UserError, match=r"list\.txt is not UTF-8\..*Save it as UTF-8"):
+        read((LISTS["from zero"] + "thé/dog/pic 0.jpg 1").encode("cp1252"))

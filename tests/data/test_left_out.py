@@ -10,7 +10,7 @@ from helpers import Told, png_bytes, write
 
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.io import index
-from udg_bench.data.io.survey import list_images
+from udg_bench.data.io.folders import list_images
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
@@ -49,7 +49,7 @@ def test_an_image_is_known_by_its_content_whatever_its_name():
 
 def test_an_image_in_a_format_that_cannot_be_read_is_not_left_out_unasked():
     write({"one/cat/7.heic": b"\0\0\0\x18ftypheic"}, tree())
-    with pytest.raises(UserError, match=r"(?s)--skip-unreadable.*7\.heic: in an image format"):
+    with pytest.raises(UserError, match=r"(?s)--skip-unreadable.*7\.heic: unsupported image format"):
         load("data")
     skipping = Catalog("data", Cache(), Told()).load("folder", skip_unreadable=True)
     assert (len(skipping.samples), len(skipping.unreadable)) == (24, 1)
@@ -90,19 +90,19 @@ def test_two_folders_are_never_read_as_one(how):
             (data / f"{domain}_train.txt").write_text("".join(lines))
     if how == "csv":
         data = table(f"{path},{d},{names[c]}" for (d, c, _), path in paths.items())
-    with pytest.raises(UserError, match="would be read as one") as error:
+    with pytest.raises(UserError, match=r"(as one|one name).*--literal-names") as error:
         load(data)
     assert "x-ray" in str(error.value)
     assert "X_ray" in str(error.value)
+    literal = Catalog(data, Cache(), Progress(), literal_names=True).load("folder")
+    assert (literal.domains if how == "domains" else literal.classes) == ("X_ray", "x-ray")
 
 
-def test_a_csv_says_which_spellings_it_reads_as_one_class_and_a_domain_may_be_called_na():
+def test_a_domain_may_be_called_na():
     tree()
-    rows, told = rows_of({"one": "NA"}), Told()
-    dataset = load(table([rows[0].replace(",cat", ",Cat"), *rows[1:]]), told)
-    assert (dataset.domains, dataset.classes, len(dataset.samples)) == (("na", "two"), ("cat", "dog"), 24)
-    assert "'Cat' and 'cat'" in told.lines[0]
-    assert "'na' is read as the name of a domain" in told.lines[1]
+    told = Told()
+    assert load(table(rows_of({"one": "NA"})), told).domains == ("na", "two")
+    assert "'na' is read as the name of a domain" in told.lines[0]
 
 
 @pytest.mark.parametrize("later", ["", '"sharp"', 'a print of 5"'])
@@ -131,16 +131,16 @@ def test_data_check_and_the_run_say_how_many_files_and_why(cli):
     found = json.loads(cli("data", "check", "data", "--json").stdout)
     assert {files["reason"]: files["paths"] for files in found["left_out"] + found["unlabelled"]} == {
         "outside the domain folders": [str(Path("data/cover.png"))],
-        "hidden or of the system": [str(Path("data/one/.DS_Store"))],
+        "hidden or system file": [str(Path("data/one/.DS_Store"))],
         "not an image": [str(Path("data/README"))],
         "in no class folder": [str(Path("data/one/a.png"))],
     }
     printed = cli("data", "check", "data").stdout
     assert "3 files left out" in printed
-    assert "1 unlabelled image" in printed
+    assert "1 unlabeled image" in printed
     run = cli("run", "--method=no-pretrain", "--protocol=folder-cross", "--preset=smoke", "--data=data", "--dry-run")
     assert "Left out 3 files" in run.stderr
-    assert "1 unlabelled image" in run.stderr
+    assert "1 unlabeled image" in run.stderr
 
 
 @pytest.mark.parametrize("seed", range(24))

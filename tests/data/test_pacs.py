@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 from helpers import as_parquet, as_zip, png_bytes, refused, served, write
 
-from udg_bench.data.datasets import _pacs_split as pacs_split
 from udg_bench.data.datasets import pacs
 from udg_bench.data.datasets.pacs import REMOTE
 from udg_bench.data.io.folders import locate
@@ -69,9 +68,9 @@ def mini(monkeypatch):
     files = {path: png_bytes(seed) for seed, path in enumerate(paths)}
     names = "".join(path.removesuffix(".png") + "\n" for path in paths)
     content = "".join(f"{hashlib.sha256(data).hexdigest()}  {path}\n" for path, data in files.items())
-    monkeypatch.setattr(pacs_split, "SPLIT", {domain: dict.fromkeys(CLASSES, (4, "1")) for domain in DOMAINS})
-    monkeypatch.setattr(pacs_split, "NAMES_SHA256", hashlib.sha256(names.encode()).hexdigest())
-    monkeypatch.setattr(pacs_split, "CONTENT_SHA256", hashlib.sha256(content.encode()).hexdigest())
+    monkeypatch.setattr(pacs, "SPLIT", {domain: dict.fromkeys(CLASSES, (4, "1")) for domain in DOMAINS})
+    monkeypatch.setattr(pacs, "NAMES_SHA256", hashlib.sha256(names.encode()).hexdigest())
+    monkeypatch.setattr(pacs, "CONTENT_SHA256", hashlib.sha256(content.encode()).hexdigest())
     return files
 
 
@@ -86,7 +85,7 @@ def test_every_layout_with_its_litter_reads_like_the_clean_copy(mini, layout):
     write(respelt | dict.fromkeys(litter, b"x"), Path("my données", layout))
     for decoy in ("__MACOSX/PACS", "archive/dct2_images/dct2_images"):
         write(dict.fromkeys(mini, png_bytes(0)), Path("my données", decoy))
-    found = pacs.load(locate(Path("my données"), "pacs", pacs.DATASET.is_copy))
+    found = pacs.load(locate(Path("my données"), "pacs", pacs.PACS.is_copy))
     assert (found.sha256, found.departure) == (clean.sha256, "")
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import refused
+from helpers import png_bytes, refused, write
 
 from udg_bench import UserError
 from udg_bench.data.catalog import Catalog
@@ -48,6 +48,24 @@ def test_a_list_of_the_images_that_were_drawn_gives_their_score(run_tiny, datase
     assert run_tiny(labels="few.txt", sources="ink,art")[0]["n_labeled"] == 12
 
 
+def test_repeated_lists_are_joined_and_each_cell_leaves_out_its_targets(run_tiny, dataset, tiny):
+    for domain in dataset.domains:
+        samples = Subset.of([dataset.shard(domain, "train")]).shots(2, 4)
+        Path(f"{domain}.txt").write_text("".join(f"{sample.path.relative_to(tiny)}\n" for sample in samples))
+    files = [f"{domain}.txt" for domain in dataset.domains]
+    drawn, joined = run_tiny(shots=2, seeds=4, targets=None), run_tiny(labels=files, seeds=4, targets=None)
+    assert [record["n_labeled"] for record in joined] == [18] * 4
+    assert [(r["labels_sha256"], r["hits"]) for r in joined] == [(r["labels_sha256"], r["hits"]) for r in drawn]
+    assert run_tiny(labels=[*files[::-1], files[0]], seeds=4)[0]["id"] == joined[-1]["id"]
+
+
+def test_a_list_may_not_name_images_that_an_in_domain_run_scores(run_tiny, dataset):
+    samples = [*dataset.shard("photo", "train").samples, dataset.shard("photo", "val").samples[0]]
+    Path("all.txt").write_text("".join(f"{sample.path}\n" for sample in samples))
+    with pytest.raises(UserError, match="names images that are scored for photo"):
+        run_tiny(labels="all.txt", protocol="folder-in-domain")
+
+
 def test_sources_are_all_that_is_pretrained_on_and_labelled(run_tiny, dataset):
     (record,) = run_tiny("mae", sources="ink")
     assert (record["sources"], record["n_labeled"], record["pretraining"]["batch_size"]) == (["ink"], 3, 8)
@@ -82,6 +100,13 @@ def test_pretraining_elsewhere_reads_no_image_of_the_scored_data(run_tiny, tiny)
     assert moved[1]["sources"] == ["art", "ink", "neon"]
     with pytest.raises(UserError, match=r"absent \(from --pretrain-data\) does not exist"):
         run_tiny("mae", pretrain_data="absent")
+
+
+def test_pretraining_data_needs_no_labels(run_tiny):
+    write({f"{domain}/{i}.png": png_bytes([len(domain), i]) for domain in ("web", "scans") for i in range(8)}, "pool")
+    (record,) = run_tiny("dimae", pretrain_data="pool")
+    assert record["pretrain_data"]["name"] == "pool"
+    assert run_tiny("mae", pretrain_data="pool/web")[0]["pretrain_data"]["name"] == "web"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from udg_bench.errors import UserError, unknown
 
 @click.group(cls=options.Commands)
 def data() -> None:
-    """Download or check a data set."""
+    """Download or check a dataset."""
 
 
 @data.command()
@@ -20,7 +20,7 @@ def data() -> None:
 def get(name: str, cache: str | None) -> None:
     """Download pacs (190 MB) or domainnet (18 GB) into the cache, and print its folder.
 
-    If it is interrupted, the same command goes on where it stopped. For a data set that cannot be downloaded, it says
+    If it is interrupted, the same command resumes it. For a dataset that cannot be downloaded, it says
     where to get it.
     """
     from udg_bench.data.catalog import Catalog
@@ -33,17 +33,20 @@ def get(name: str, cache: str | None) -> None:
 @data.command()
 @click.argument("what", metavar="NAME_OR_DIR")
 @options.data
+@options.of("unlabeled", "literal_names")
 @options.cache
 @options.as_json
-def check(what: str, data: str | None, cache: str | None, as_json: bool) -> None:
-    """Count a data set's images, and find gaps, copies, and files that are left out or unreadable.
+def check(
+    what: str, data: str | None, unlabeled: tuple[str, ...], literal_names: bool, cache: str | None, as_json: bool
+) -> None:
+    """Count a dataset's images, and find missing classes, copies, and files that are left out or unreadable.
 
-    A folder or CSV is read as the folder protocols read it. Unreadable files make the exit status 1.
+    A folder or CSV is read as the folder protocols read it. The exit status is 1 if any image is unreadable.
     """
     from udg_bench.data.datasets import DATASETS
 
     if what not in DATASETS and not Path(what).expanduser().exists():
-        raise UserError(f"There is no such folder or file. {unknown('data set', what, DATASETS)}")
+        raise UserError(f"There is no such folder or file. {unknown('dataset', what, DATASETS)}")
 
     from udg_bench.data.catalog import Catalog
     from udg_bench.data.inspection import findings
@@ -52,7 +55,8 @@ def check(what: str, data: str | None, cache: str | None, as_json: bool) -> None
     from udg_bench.store.cache import Cache
 
     name, where = (what, data) if what in DATASETS else ("folder", what)
-    found = findings(Catalog(where, Cache(cache), Terminal()).index(name), Cache(cache), Terminal())
+    catalog = Catalog(where, Cache(cache), Terminal(), unlabeled=unlabeled, literal_names=literal_names)
+    found = findings(catalog.index(name), Cache(cache), Terminal())
     if as_json:
         click.echo(json.dumps(found, indent=1))
     else:

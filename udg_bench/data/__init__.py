@@ -1,1 +1,1 @@
-"""Data sets, splits, label subsets, the decoded-image cache, sampling and augmentation."""
+"""Datasets, splits, label subsets, the decoded-image cache, sampling and augmentation."""

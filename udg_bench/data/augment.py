@@ -24,16 +24,16 @@ _JITTERS = (image_ops.brightness, image_ops.contrast, image_ops.saturation, imag
 class View:
     """One augmentation pipeline: a crop, then the operations from `flip` to `rand_augment` in that order."""
 
-    min_crop: float = 0.2  # least share of the area that a crop keeps; 1 keeps the whole image
+    min_crop: float = 0.2  # minimum share of the area in a crop; 1 keeps the whole image
     flip: float = 0.5  # a probability, as are jitter, grey, blur and solarize
     jitter: float = 0.0
     jitter_strength: tuple[float, float, float, float] = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
     grey: float = 0.0
     blur: float = 0.0
     solarize: float = 0.0
-    rand_augment: int = 0  # how many of RandAugment's operations, each drawn with replacement
-    size: int | None = None  # the side in pixels, where it is not the encoder's
-    max_crop: float = 1.0  # greatest share of the area that a crop keeps
+    rand_augment: int = 0  # number of RandAugment operations, drawn with replacement
+    size: int | None = None  # output size in pixels, if it differs from the encoder's
+    max_crop: float = 1.0  # maximum share of the area in a crop
 
     def __post_init__(self) -> None:
         for name in ("min_crop", "max_crop", "flip", "jitter", "grey", "blur", "solarize"):
@@ -52,13 +52,13 @@ class View:
             raise UserError(f"A View's size must be a whole number of pixels from 2 to {MAX_IMAGE_SIZE}, not {side!r}.")
 
     def __call__(self, images: Tensor, size: int, draws: Draws) -> Tensor:
-        """(B, 3, S, S) to (B, 3, size, size), or to the view's own size, both in [0, 1]."""
+        """Augment (B, 3, S, S) images in [0, 1]. The output's side is the view's own size, or else `size`."""
         boxes = send(crop_boxes(images.shape[-1], self.min_crop, draws, self.max_crop), images.device)
         flips = send(draws.uniform() < self.flip, images.device)
         return self.recolour(image_ops.resized_crop(images, boxes, flips, self.size or size), draws, size)
 
     def recolour(self, images: Tensor, draws: Draws, full_size: int | None = None) -> Tensor:
-        """All but the crop and the flip, in place. A small crop is blurred by as many pixels as one of `full_size`."""
+        """Apply everything but the crop and flip, in place. Small crops get the blur radius of `full_size`."""
         size = full_size or images.shape[-1]
         if self.jitter:
             chosen, order = draws.uniform() < self.jitter, draws.uniform(4).argsort(dim=1)
@@ -84,7 +84,7 @@ class View:
 
 
 def whole(images: Tensor, size: int) -> Tensor:
-    """Square images resized, without a crop."""
+    """Resize square images without cropping."""
     if images.shape[-1] == size:
         return images
     return F.interpolate(images, size, mode="bicubic", antialias=True).clamp_(0, 1)
@@ -95,11 +95,11 @@ def _apply(operation: Callable[..., Tensor], images: Tensor, chosen: Tensor, *pa
     if len(rows):
         values = [send(parameter[rows], images.device) for parameter in parameters]
         rows = send(rows, images.device)
-        images.index_copy_(0, rows, operation(images.index_select(0, rows), *values))
+        images[rows] = operation(images.index_select(0, rows), *values)  # torch 2.6 has no `index_copy_` on mps
 
 
 def crop_boxes(side: int, min_crop: float, draws: Draws, max_crop: float = 1.0) -> Tensor:
-    """(B, 4) boxes distributed as torchvision's `RandomResizedCrop`: the first try that fits, or the largest square."""
+    """Draw (B, 4) boxes as torchvision's `RandomResizedCrop` does: the first try that fits, or the largest square."""
     area = side * side * draws.uniform(_CROP_TRIES, low=min_crop, high=max_crop)
     ratio = draws.uniform(_CROP_TRIES, low=math.log(3 / 4), high=math.log(4 / 3)).exp()
     tries = torch.stack([area / ratio, area * ratio], dim=2).sqrt().round().clamp(min=1)  # (B, tries, 2)

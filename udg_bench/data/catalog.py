@@ -1,30 +1,27 @@
-"""From a data set's name and the user's `--data` to its index."""
+"""Loading a dataset by name: finding it on disk or downloading it, and indexing it."""
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from udg_bench.data.dataset import Dataset
 from udg_bench.data.datasets import DATASETS
-from udg_bench.data.definition import Copy, Definition
+from udg_bench.data.definition import Definition, ReadRequest
 from udg_bench.data.inspection import without_unreadable
-from udg_bench.data.io.folders import locate
-from udg_bench.data.io.survey import tell
-from udg_bench.data.names import canonical
+from udg_bench.data.io.folders import locate, report_left_out, summarize
+from udg_bench.data.io.index import ReadOptions
 from udg_bench.data.pixels import unreadable
-from udg_bench.data.spelling import check_spelling
 from udg_bench.errors import UserError
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 
 
-def _remedy(definition: Definition) -> str:
-    start = f"Get it from {definition.origin}, and give" if definition.origin else "Give"
-    return f"{start} --data: {', or '.join(definition.layouts)}."
-
-
 class Catalog:
-    """`data` is the user's `--data`. Without it, UDG_BENCH_DATA counts, and then the cache's downloads."""
+    """Looks for datasets in `data`, or else in UDG_BENCH_DATA and then among the cache's downloads.
+
+    `flag` is the option that gave `data`. `unlabeled` and `literal_names` are the options of the same names.
+    """
 
     def __init__(
         self,
@@ -35,25 +32,32 @@ class Catalog:
         unlabeled: Collection[str] = (),
         literal_names: bool = False,
     ) -> None:
-        self._unlabeled, self._literal_names = unlabeled, literal_names
         given = data or os.environ.get("UDG_BENCH_DATA")
         self._given = Path(given).expanduser() if given else None
         self._origin = flag if data else "UDG_BENCH_DATA"
+        self._options = ReadOptions(unlabeled, literal_names)
         self._cache, self._progress = cache, progress
 
     def load(
-        self, name: str, classes: Collection[str] = (), skip_unreadable: bool = False, dry: bool = False
+        self,
+        name: str,
+        classes: Collection[str] = (),
+        skip_unreadable: bool = False,
+        dry: bool = False,
+        needs_labels: bool = True,
     ) -> Dataset:
-        """For a run. If `dry`, a data set that the run would download gives an outline: counts and no images."""
+        """Load a dataset for a run. If `dry`, one that would be downloaded gives its counts without images."""
         definition = DATASETS[name]
         remote = definition.download
         if dry and definition.outline and remote and not self._given and not remote.installed(self._cache):
             self._progress.note(
                 f"{definition.title} is not here yet: the run would download it ({remote.size}), unless given --data."
             )
-            return definition.outline({canonical(label) for label in classes})
-        dataset = self.index(name, classes, download=True)
-        tell(dataset.left_out, dataset.unlabelled, self._progress)
+            return definition.outline(classes)
+        dataset = self.index(name, classes, download=True, needs_labels=needs_labels)
+        report_left_out(dataset.left_out, self._progress)
+        if dataset.unlabeled and needs_labels:
+            self._progress.note(f"Only pretraining uses {summarize(dataset.unlabeled, 'unlabeled image')}.")
         if dataset.unreadable or skip_unreadable:
             dataset = without_unreadable(dataset, self._cache, self._progress)
         if dataset.unreadable and not skip_unreadable:
@@ -62,23 +66,23 @@ class Catalog:
             self._progress.warn(f"Skipped {problem}")
         return dataset
 
-    def index(self, name: str, classes: Collection[str] = (), download: bool = False) -> Dataset:
-        """The data set as it is, with its absent files in `unreadable`."""
-        definition, classes = DATASETS[name], {canonical(label) for label in classes}
-        dataset = definition.read(
-            Copy(name, definition, self._root(name, download), classes, self._cache, self._progress)
-        )
-        check_spelling(dataset, definition.classes)
-        return dataset.changed(synthetic=True) if definition.synthetic else dataset
+    def index(
+        self, name: str, classes: Collection[str] = (), download: bool = False, needs_labels: bool = True
+    ) -> Dataset:
+        """Index a dataset without decoding its images. Missing files are listed in `unreadable`."""
+        definition, root = DATASETS[name], self._root(name, download)
+        options = replace(self._options, needs_labels=needs_labels)
+        dataset = definition.read(ReadRequest(name, definition, root, classes, options, self._cache, self._progress))
+        return replace(dataset, synthetic=True) if definition.synthetic else dataset
 
     def get(self, name: str) -> Path:
-        """The folder of a copy in the cache, which is drawn or downloaded if need be."""
+        """Return the dataset's folder in the cache, after generating or downloading it if necessary."""
         definition = DATASETS[name]
         if definition.generate:
             return definition.generate(self._cache)
         if definition.download:
             return definition.download.install(self._cache, self._progress)
-        raise UserError(f"udg-bench cannot download {name}. {_remedy(definition)}")
+        raise UserError(f"udg-bench cannot download {name}. {_how_to_provide(definition)}")
 
     def _root(self, name: str, download: bool) -> Path:
         definition = DATASETS[name]
@@ -89,16 +93,14 @@ class Catalog:
             raise UserError(f"{self._given} (from {self._origin}) does not exist.")
         if not domains:
             if not self._given:
-                raise UserError(_remedy(definition))
+                raise UserError(_how_to_provide(definition))
             return self._given
         if self._given and not self._given.is_dir():
             raise UserError(f"{self._given} (from {self._origin}) is not a folder.")
         root = locate(self._given, name, definition.is_copy) if self._given else None
-        if root:
-            return root
-        # UDG_BENCH_DATA may hold only some data sets; --data is meant for this one.
-        is_named = self._given and self._origin == "--data"
-        root = remote.installed(self._cache) if remote and not is_named else None
+        # UDG_BENCH_DATA may hold only some datasets, but --data must hold this one.
+        if not root and remote and self._origin != "--data":
+            root = remote.installed(self._cache)
         if root:
             return root
         if self._given:
@@ -108,8 +110,13 @@ class Catalog:
                 f"or a few levels below, with the domains {', '.join(domains)}. {advice}"
             )
         if not remote:
-            raise UserError(f"{definition.title} is not here. {_remedy(definition)}")
+            raise UserError(f"{definition.title} is not here. {_how_to_provide(definition)}")
         if not (remote.automatic and download):
             raise UserError(f"{definition.title} is not here. Run `udg-bench data get {name}`. Or: {remote.remedy}")
         self._progress.note(f"{definition.title} is not here yet: downloading it ({remote.size}, {definition.terms}).")
         return self.get(name)
+
+
+def _how_to_provide(definition: Definition) -> str:
+    start = f"Get it from {definition.origin}, and give" if definition.origin else "Give"
+    return f"{start} --data: {', or '.join(definition.layouts)}."

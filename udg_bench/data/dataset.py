@@ -1,54 +1,55 @@
-"""The index of a data set: which images exist, and their domain, class and split."""
+"""The index of a dataset: its images, each with a domain, a class and a split."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import ClassVar
 
+from udg_bench.data.names import canonical
 from udg_bench.errors import unknown
 from udg_bench.hashing import digest
 
-UNLABELLED = "unlabelled"
+UNLABELLED = "unlabelled"  # this spelling is part of dataset digests
 SPLITS = ("train", "val", UNLABELLED)
-OTHER_CLASS = "of a class that the protocol does not use"
-Shades = tuple[float, float]  # the values that are black and white
+UNUSED_CLASS = "class not used by the protocol"
+ValueRange = tuple[float, float]  # the pixel values that map to black and to white
 
 
-def picture_digest(file_sha256: str, shades: Shades | None) -> str:
-    return digest([file_sha256, shades]) if shades else file_sha256
+def image_digest(file_sha256: str, value_range: ValueRange | None) -> str:
+    """Return a digest of everything that determines an image's decoded pixels."""
+    return digest([file_sha256, value_range]) if value_range else file_sha256
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A data set sorts its samples by content, so that no order depends on a path, a listing or a label."""
-
-    sha256: str  # of all that determines its pixels: the file, and the shades if it has any
-    label: str  # empty if the image has none
+    sha256: str  # see `image_digest`
+    label: str  # empty if unlabeled
     domain: str
     split: str
     path: Path
-    deep: bool = False  # it has more than 8 bits a value
-    shades: Shades | None = None  # where a deep image's are not the usual ones
-    may_be_cut: bool = False  # it is read even if it is a JPEG that ends early
+    high_depth: bool = False  # more than 8 bits per channel
+    value_range: ValueRange | None = None  # set if a high-depth image does not use its type's default range
+    allow_truncated: bool = False  # decode a JPEG even if it ends early
 
 
 @dataclass(frozen=True)
-class Files:
-    """The files that are left out, or unlabelled, for one reason."""
+class FileGroup:
+    """Files that are left out, or unlabeled, for one reason."""
 
-    MOST_NAMED: ClassVar[int] = 1000
+    MAX_PATHS: ClassVar[int] = 1000
 
     reason: str
     count: int
-    paths: tuple[str, ...]  # the first ones
+    paths: tuple[str, ...]  # the first `MAX_PATHS`
 
     @staticmethod
-    def of(reason: str, paths: Sequence[Path]) -> tuple["Files", ...]:
-        """One group, or none if there are no paths."""
-        return (Files(reason, len(paths), tuple(sorted(map(str, paths))[: Files.MOST_NAMED])),) if paths else ()
+    def of(reason: str, paths: Sequence[Path]) -> tuple["FileGroup", ...]:
+        """Return one group, or none if there are no paths."""
+        first = tuple(sorted(map(str, paths))[: FileGroup.MAX_PATHS])
+        return (FileGroup(reason, len(paths), first),) if paths else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,60 +65,45 @@ class Shard:
 
     @cached_property
     def sha256(self) -> str:
-        """Of the images alone, without their labels."""
+        """Digest of the images, without their labels."""
         return digest([sample.sha256 for sample in self.samples])
 
 
-class _Labelled(Protocol):
-    @property
-    def label(self) -> str: ...
+def resolve_classes(requested: Collection[str], labels: Collection[str]) -> set[str]:
+    """Return the labels that a protocol's `classes` name. An exact spelling wins over a normalized one."""
+    classes = {name if name in labels else canonical(name) for name in requested}
+    for name in sorted(classes):
+        if name not in labels:
+            raise unknown("class", name, sorted(labels))
+    return classes
 
 
-L = TypeVar("L", bound=_Labelled)
-
-
-def of_classes(items: Sequence[L], classes: Collection[str]) -> Sequence[L]:
-    """Unlabelled items stay. No classes means all."""
-    known = sorted({item.label for item in items} - {""})
-    for label in classes:
-        if label not in known:
-            raise unknown("class", label, known)
-    return [item for item in items if item.label in classes or not item.label] if classes else items
-
-
+@dataclass(eq=False, repr=False)
 class Dataset:
-    def __init__(
-        self,
-        name: str,
-        domains: Iterable[str],
-        samples: Iterable[Sample],
-        synthetic: bool = False,
-        departure: str = "",
-        unreadable: Iterable[str] = (),
-        left_out: Iterable[Files] = (),
-        unlabelled: Iterable[Files] = (),
-        is_outline: bool = False,
-    ) -> None:
-        self.name, self.domains, self.synthetic = name, tuple(domains), synthetic
-        self.departure = departure  # how this copy differs from the official one
-        self.unreadable = tuple(unreadable)  # files that should be samples, each with the reason
-        self.left_out = tuple(left_out)  # all other files that lie among the samples
-        self.unlabelled = tuple(unlabelled)  # the samples that have no label
-        self.is_outline = is_outline  # it has the counts of a data set that is not here, and no images
-        self.samples = tuple(sorted(samples, key=attrgetter("sha256", "label", "domain", "split")))
+    """Samples are sorted by content, so that no order depends on paths, directory listings or labels."""
+
+    name: str
+    domains: tuple[str, ...]
+    samples: Sequence[Sample]
+    synthetic: bool = False
+    departure: str = ""  # how this copy differs from the official dataset
+    unreadable: Sequence[str] = ()  # "path: reason" for each file that should be a sample
+    left_out: tuple[FileGroup, ...] = ()  # all other files found among the samples
+    unlabeled: tuple[FileGroup, ...] = ()  # the samples without a label
+    is_outline: bool = False  # the counts of a dataset that is not downloaded yet, without images
+
+    def __post_init__(self) -> None:
+        self.domains = tuple(self.domains)
+        self.samples = tuple(sorted(self.samples, key=attrgetter("sha256", "label", "domain", "split")))
         self.classes = tuple(sorted({sample.label for sample in self.samples} - {""}))
         groups = defaultdict(list)
         for sample in self.samples:
             groups[sample.domain, sample.split].append(sample)
         self._shards = {(d, s): Shard(d, s, tuple(groups[d, s])) for d in self.domains for s in SPLITS}
 
-    def changed(self, **changes: Any) -> "Dataset":
-        parts = ("name", "domains", "samples", "synthetic", "departure", "unreadable", "left_out", "unlabelled")
-        return Dataset(**{part: getattr(self, part) for part in (*parts, "is_outline")} | changes)
-
-    def with_samples(self, samples: Iterable[Sample]) -> "Dataset":
-        """It keeps its classes, and shares the shards that stay as they were."""
-        other = self.changed(samples=samples)
+    def with_samples(self, samples: Sequence[Sample]) -> "Dataset":
+        """Return a dataset with other samples, the same classes, and the same objects for unchanged shards."""
+        other = replace(self, samples=samples)
         other.classes = self.classes
         for key, shard in self._shards.items():
             if shard.samples == other._shards[key].samples:
@@ -125,16 +111,19 @@ class Dataset:
         return other
 
     def of_classes(self, classes: Collection[str]) -> "Dataset":
+        """Keep the samples of these classes, and the unlabeled ones. No classes means all."""
         if not classes:
             return self
-        others = Files.of(OTHER_CLASS, [s.path for s in self.samples if s.label and s.label not in classes])
-        return self.changed(samples=of_classes(self.samples, classes), left_out=self.left_out + others)
+        kept = resolve_classes(classes, self.classes) | {""}
+        unused = FileGroup.of(UNUSED_CLASS, [sample.path for sample in self.samples if sample.label not in kept])
+        samples = [sample for sample in self.samples if sample.label in kept]
+        return replace(self, samples=samples, left_out=self.left_out + unused)
 
     def shard(self, domain: str, split: str) -> Shard:
         return self._shards[domain, split]
 
     def pretraining_shards(self, domain: str) -> list[Shard]:
-        """All that pretraining may see of a source domain."""
+        """Return the shards of a source domain that pretraining may see."""
         shards = (self.shard(domain, "train"), self.shard(domain, UNLABELLED))
         return [shard for shard in shards if len(shard)]
 
@@ -143,10 +132,10 @@ class Dataset:
         return tuple(d for d in self.domains if len(self.shard(d, "train")) or len(self.shard(d, "val")))
 
     def gaps(self) -> dict[str, list[str]]:
-        """The classes that a labelled domain lacks."""
+        """Return the missing classes of each labeled domain that lacks any."""
         present = {(sample.domain, sample.label) for sample in self.samples}
-        lacking = {d: [c for c in self.classes if (d, c) not in present] for d in self.labelled_domains}
-        return {domain: labels for domain, labels in lacking.items() if labels}
+        missing = {d: [c for c in self.classes if (d, c) not in present] for d in self.labelled_domains}
+        return {domain: labels for domain, labels in missing.items() if labels}
 
     @cached_property
     def sha256(self) -> str:

@@ -1,19 +1,17 @@
-"""Decoding many images at once, from exactly the bytes that their digests stand for.
-
-One image file to RGB pixels, however it was saved.
-
-Which files are images, and opening one whatever its metadata holds.
-"""
+"""Decoding image files to 8-bit RGB, whatever their format, bit depth and metadata."""
 
 import hashlib
 import io
+import math
 import os
 import stat
 import struct
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,19 +21,22 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from udg_bench.data.dataset import Sample, Shades, picture_digest
+from udg_bench.data.dataset import Sample, ValueRange, image_digest
 from udg_bench.errors import UserError
 
-MAX_PIXELS = 64_000_000
+MAX_PIXELS = 250_000_000
+_MAX_PARALLEL_PIXELS = 64_000_000  # larger images take gigabytes, so they are decoded one at a time
 MAX_FILE_BYTES = 256 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-# A file with one of these is meant to be an image, so it is an error if it is none. Other files go by their content.
+# A file with one of these suffixes must be an image. Other files are recognized by their content.
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 
-# Our own limit is lower than Pillow's, and gives one message. Odd metadata is of no concern.
+# Pillow's own limit is below MAX_PIXELS, and its warnings about metadata do not concern the pixels.
+if Image.MAX_IMAGE_PIXELS:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg|Png)ImagePlugin")
 
@@ -58,7 +59,7 @@ def read_file(path: Path) -> bytes:
 
 @cache
 def _formats() -> list[str]:
-    """Those that this Pillow has."""
+    """Return the supported formats that the installed Pillow can open."""
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
 
@@ -70,7 +71,7 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
 def is_image(path: str | Path) -> bool:
     if os.path.splitext(path)[1].lower() in SUFFIXES:  # noqa: PTH122 (a Path for each of a million files is slow)
         return True
-    if not Path(path).is_file():  # a pipe would never answer
+    if not Path(path).is_file():  # reading a pipe would block
         return False
     try:
         with Path(path).open("rb") as file:
@@ -84,32 +85,32 @@ def is_image(path: str | Path) -> bool:
     return True
 
 
-def raw_mode(tile: ImageFile._Tile) -> str:
-    """How a part of the file stores its pixels, in Pillow's words."""
+def _raw_mode(tile: ImageFile._Tile) -> str:
+    """Return Pillow's raw mode for a tile, such as `RGB;16B`."""
     return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
 
 
-def depth_of(image: Image.Image) -> str:
-    """The kind of an image's values if they have more than 8 bits, and otherwise nothing."""
+def _depth(image: Image.Image) -> str:
+    """Name an image's value type, or return an empty string if it has at most 8 bits per channel."""
     if image.mode in ("RGB", "RGBA"):
         modes = {f"{bands};16{order}" for bands in ("RGB", "RGBA", "RGBX") for order in "LBN"}
         tiles = getattr(image, "tile", [])  # only a file that is not yet decoded has any
-        return "16-bit colour" if tiles and all(raw_mode(tile) in modes for tile in tiles) else ""
+        return "16-bit color" if tiles and all(_raw_mode(tile) in modes for tile in tiles) else ""
     return {"I": "integer", "I;16": "16-bit", "F": "float"}.get(image.mode[:4], "")
 
 
-def is_deep(data: bytes) -> bool:
-    """Whether a file has more than 8 bits a value. The usual files tell without being opened."""
+def is_high_depth(data: bytes) -> bool:
+    """Whether a file has more than 8 bits per channel. For JPEG and PNG, the first bytes usually tell."""
     if data.startswith(JPEG) or (data.startswith(PNG) and data[24:25] != b"\x10"):
         return False
     try:
-        return bool(depth_of(open_image(without_metadata(data)[0])))
+        return bool(_depth(open_image(_strip_metadata(data)[0])))
     except (Image.DecompressionBombError, OSError, ValueError):  # decoding will say why
         return False
 
 
-def without_metadata(data: bytes) -> tuple[bytes, bytes]:
-    """A JPEG or PNG with only what determines its pixels, and its EXIF block. Other files are left as they are."""
+def _strip_metadata(data: bytes) -> tuple[bytes, bytes]:
+    """Strip the metadata from a JPEG or PNG, and return the result and its EXIF block. Other files are unchanged."""
     kept, exif = [], b""
     if data.startswith(PNG):
         start = len(PNG)
@@ -126,7 +127,7 @@ def without_metadata(data: bytes) -> tuple[bytes, bytes]:
         while start + 4 <= len(data) and data[start] == 0xFF and data[start + 1] not in (0xDA, 0xFF):  # up to the scan
             marker, size = struct.unpack_from(">xBH", data, start)
             segment = data[start : start + size + 2]
-            # Of the applications' segments, JFIF's and Adobe's name the colour space.
+            # The JFIF and Adobe segments define the color space, so they stay.
             if marker < 0xE0 or segment[4:9] in (b"JFIF\0", b"Adobe"):
                 kept.append(segment)
             elif segment[4:10] == b"Exif\0\0":
@@ -136,8 +137,8 @@ def without_metadata(data: bytes) -> tuple[bytes, bytes]:
     return data, exif
 
 
-# What undoes each EXIF orientation.
-_UPRIGHT = {
+# The transpose that undoes each EXIF orientation.
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -147,158 +148,167 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)  # floats up to 1, and 8 to 16 bits
-_OVERSHOOT = 0.02  # as resampling leaves it
-_LEAST_FILLED = 1 / 8  # of a conventional range, for the values to be taken to use it
+_OVERSHOOT = 0.02  # beyond a conventional range, as resampling can cause
+_MIN_SPAN = 1 / 8  # a conventional range is assumed only if the values span this share of it
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
 
 
 @dataclass(frozen=True)
-class Picture:
+class DecodedImage:
     """A decoded file, before its values become 8-bit RGB."""
 
     image: Image.Image
     data: bytes
     depth: str  # empty for 8 bits or fewer
-    turn: Image.Transpose | None
+    transpose: Image.Transpose | None
 
     def values(self) -> NDArray[Any]:
-        """Of a deep image, at their full precision."""
+        """Return a high-depth image's values at full precision."""
         values = np.asarray(self.image)
         if values.ndim == 2:
             return values
-        # Pillow keeps the upper byte of 16-bit colour. Told the opposite byte order, it gives the lower one.
+        # Pillow keeps the upper byte of 16-bit color. Decoding with the opposite byte order gives the lower one.
         lower, opposite = open_image(self.data), {"L": "B", "B": "L", "N": "B" if sys.byteorder == "little" else "L"}
         for i, tile in enumerate(lower.tile):
-            mode = raw_mode(tile)[:-1] + opposite[raw_mode(tile)[-1]]
+            mode = _raw_mode(tile)[:-1] + opposite[_raw_mode(tile)[-1]]
             lower.tile[i] = tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
         return np.asarray(values[..., :3].astype(np.uint16) << 8 | np.asarray(lower)[..., :3])
 
-    def rgb(self, shades: Shades | None = None) -> Image.Image:
+    def rgb(self, value_range: ValueRange | None = None) -> Image.Image:
         image = self.image
-        if self.depth and (
-            shades or image.mode not in ("RGB", "RGBA")
-        ):  # Pillow would clip grey values, not scale them
-            image = Image.fromarray(_eight_bits(self.values(), shades))
+        # Pillow would clip grayscale values instead of scaling them.
+        if self.depth and (value_range or image.mode not in ("RGB", "RGBA")):
+            image = Image.fromarray(_to_uint8(self.values(), value_range))
             if self.image.mode == "RGBA":
                 image.putalpha(self.image.getchannel("A"))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
-        return image if self.turn is None else image.transpose(self.turn)
+        image = image if image.mode == "RGB" else image.convert("RGB")
+        return image if self.transpose is None else image.transpose(self.transpose)
 
-    def rgb_alone(self) -> Image.Image:
-        """Outside a data set, a deep image's shades are fitted to its own values."""
+    def standalone_rgb(self) -> Image.Image:
+        """Convert outside a dataset, where a high-depth image's range is fitted to its own values."""
         if not self.depth:
             return self.rgb()
         values = self.values()
         finite = values[np.isfinite(values)]
-        return self.rgb(fitted_shades(float(finite.min()), float(finite.max())) if finite.size else None)
+        return self.rgb(fit_range(float(finite.min()), float(finite.max())) if finite.size else None)
 
 
-def usual_white(is_float: bool, largest: float) -> int:
-    """The value that is white in a deep image for which no shades are given."""
+def default_white(is_float: bool, largest: float) -> int:
+    """Return the value that maps to white in a high-depth image without a given range."""
     return 65535 if not is_float else 1 if largest <= 1 else 255
 
 
-def fitted_shades(least: float, most: float) -> Shades:
-    """The conventional range that the values use, or else their own."""
-    white = next((white for white in _WHITES if most <= white * (1 + _OVERSHOOT)), 0)
-    if white and least >= -white * _OVERSHOOT and (most - least >= white * _LEAST_FILLED or least == most):
+def fit_range(low: float, high: float) -> ValueRange:
+    """Return the conventional range that the values use, such as 0 to 4095, or else their own extremes."""
+    white = next((white for white in _WHITES if high <= white * (1 + _OVERSHOOT)), 0)
+    if white and low >= -white * _OVERSHOOT and (high - low >= white * _MIN_SPAN or low == high):
         return 0.0, float(white)
-    return least, most if most > least else least + max(abs(least), 1)
+    return low, high if high > low else low + max(abs(low), 1)
 
 
-def _eight_bits(values: NDArray[Any], shades: Shades | None) -> NDArray[np.uint8]:
+def _to_uint8(values: NDArray[Any], value_range: ValueRange | None) -> NDArray[np.uint8]:
     scaled: NDArray[Any]
-    if shades:
-        scaled = (values.astype(np.float64) - shades[0]) * (255 / (shades[1] - shades[0]))
+    if value_range:
+        scaled = (values.astype(np.float64) - value_range[0]) * (255 / (value_range[1] - value_range[0]))
     else:
-        scaled = values.astype(np.float32) * (255 / usual_white(values.dtype.kind == "f", values.max()))
+        scaled = values.astype(np.float32) * (255 / default_white(values.dtype.kind == "f", values.max()))
     return np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)
 
 
-def _turn(image: Image.Image, exif: bytes) -> Image.Transpose | None:
+def _orientation(image: Image.Image, exif: bytes) -> Image.Transpose | None:
     try:
         tags = image.getexif()
         if exif:
             tags.load(exif)
-        return _UPRIGHT.get(tags.get(ExifTags.Base.Orientation, 1))
-    except Exception:  # metadata can be wrong in any way, and must not stop the picture
+        return _TRANSPOSES.get(tags.get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata must not make the image unreadable
         return None
 
 
-def _load(data: bytes, exif: bytes = b"") -> Picture:
+def _load(data: bytes, exif: bytes = b"") -> DecodedImage:
     image = open_image(data)
     if image.width * image.height > MAX_PIXELS:
         raise UnreadableImageError(f"{image.width} x {image.height} is {_TOO_LARGE}")
-    depth = depth_of(image)
+    depth = _depth(image)
     image.load()
-    return Picture(image, data, depth, _turn(image, exif))
+    return DecodedImage(image, data, depth, _orientation(image, exif))
 
 
-def decode(data: bytes) -> Picture:
+def decode(data: bytes) -> DecodedImage:
     try:
         try:
             return _load(data)
         except Exception:
-            bare, exif = without_metadata(data)
-            if len(bare) == len(data):
+            stripped, exif = _strip_metadata(data)
+            if len(stripped) == len(data):
                 raise
-            return _load(bare, exif)
+            return _load(stripped, exif)
     except Image.DecompressionBombError:
         raise UnreadableImageError(_TOO_LARGE) from None
     except UnidentifiedImageError:
         raise UnreadableImageError("not an image" if data else "empty file") from None
     except MemoryError:
         raise
-    except Exception as error:  # Pillow's readers raise many kinds for a damaged file
+    except Exception as error:  # Pillow's readers raise many exception types for a damaged file
         raise UnreadableImageError(str(error) or type(error).__name__) from None
 
 
 def read_image(path: Path) -> Image.Image:
-    return decode(read_file(path)).rgb_alone()
+    return decode(read_file(path)).standalone_rgb()
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """An open image as the harness sees its file: upright, in 8-bit RGB."""
+    """Convert an open image as its file would be read: upright, in 8-bit RGB."""
     image.load()
-    return Picture(image, b"", depth_of(image), _turn(image, b"")).rgb_alone()
+    return DecodedImage(image, b"", _depth(image), _orientation(image, b"")).standalone_rgb()
 
 
 def resize(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """The whole image as (3, size, size): bicubic and antialiased."""
+    """Resize the whole image to (3, size, size), with antialiased bicubic interpolation."""
     return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)).transpose(2, 0, 1)
 
 
 CHUNK = 256
-_END_OF_JPEG = b"\xff\xd9"  # the decoder then makes what is missing grey
+_END_OF_JPEG = b"\xff\xd9"  # the decoder then fills the missing part with gray
 T = TypeVar("T")
 
 
-def _indexed_bytes(sample: Sample) -> bytes:
-    """What is cached under a digest outlives the run, so it must not come from a file that has changed."""
+def _verified_bytes(sample: Sample) -> bytes:
+    """Read a sample's file and verify its digest, since results are cached under that digest."""
     try:
         data = read_file(sample.path)
     except UnreadableImageError as error:
         problem = f"can no longer be read ({error})"
     else:
-        if picture_digest(hashlib.sha256(data).hexdigest(), sample.shades) == sample.sha256:
-            return data
+        if image_digest(hashlib.sha256(data).hexdigest(), sample.value_range) == sample.sha256:
+            return data + _END_OF_JPEG if sample.allow_truncated and data.startswith(JPEG) else data
         problem = "has changed since this run began"
-    raise UserError(f"{sample.path} {problem}. Nothing was cached from it: run again once the files are at rest.")
+    raise UserError(f"{sample.path} {problem}. Nothing was cached from it: run again when the files no longer change.")
 
 
-def read_picture(sample: Sample) -> Picture:
-    data = _indexed_bytes(sample)
-    return decode(data + _END_OF_JPEG if sample.may_be_cut and data.startswith(JPEG) else data)
+def decode_sample(sample: Sample) -> DecodedImage:
+    return decode(_verified_bytes(sample))
 
 
-def read_each(samples: Sequence[Sample], use: Callable[[Picture, Sample], T]) -> Iterator[T | UnreadableImageError]:
-    """What `use` makes of each picture, in order, on several threads."""
+def _is_huge(data: bytes) -> bool:
+    with suppress(Exception):  # `decode` reports what is wrong
+        return math.prod(open_image(data).size) > _MAX_PARALLEL_PIXELS
+    return False
+
+
+def map_decoded(
+    samples: Sequence[Sample], use: Callable[[DecodedImage, Sample], T]
+) -> Iterator[T | UnreadableImageError]:
+    """Decode the samples on several threads, and yield `use(image, sample)` or the error for each, in order."""
+    one_at_a_time = threading.Lock()
 
     def read(sample: Sample) -> T | UnreadableImageError:
         try:
-            return use(read_picture(sample), sample)
+            data = _verified_bytes(sample)
+            with one_at_a_time if _is_huge(data) else nullcontext():
+                return use(decode(data), sample)
         except UnreadableImageError as error:
             return error
 

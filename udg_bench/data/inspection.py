@@ -1,8 +1,8 @@
-"""Decoding every image of a data set to find the unreadable and the repeated ones."""
+"""Scanning a whole dataset for unreadable images, duplicates and copies."""
 
 import hashlib
 from collections import Counter, defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +11,29 @@ import numpy as np
 from udg_bench.config.versions import machinery_digest
 from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import SPLITS, Dataset, Sample
-from udg_bench.data.images import Picture, read_each
+from udg_bench.data.images import DecodedImage, map_decoded
 from udg_bench.hashing import digest
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Address, Cache
 
 
-def _pixel_digest(picture: Picture, sample: Sample) -> str:
-    values = picture.values() if picture.depth else np.asarray(picture.rgb())
+def _pixel_digest(image: DecodedImage, sample: Sample) -> str:
+    values = image.values() if image.depth else np.asarray(image.rgb())
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()
 
 
-def scan(dataset: Dataset, progress: Progress) -> tuple[dict[str, str], dict[str, list[Sample]]]:
-    """Why each unreadable file is so, by its digest, and the other samples grouped by their pixels."""
-    reasons, pictures = {}, defaultdict(list)
-    results = read_each(dataset.samples, _pixel_digest)
+def _scan(dataset: Dataset, progress: Progress) -> tuple[dict[str, str], dict[str, list[Sample]]]:
+    """Return the error of each unreadable file by its digest, and the other samples grouped by their pixels."""
+    reasons, by_pixels = {}, defaultdict(list)
+    results = map_decoded(dataset.samples, _pixel_digest)
     with progress.task("check images", len(dataset.samples)) as advance:
         for done, (sample, result) in enumerate(zip(dataset.samples, results, strict=True), 1):
             if isinstance(result, str):
-                pictures[result].append(sample)
+                by_pixels[result].append(sample)
             else:
                 reasons[sample.sha256] = str(result)
             advance(done, "")
-    return reasons, pictures
+    return reasons, by_pixels
 
 
 def _problems(dataset: Dataset, reasons: dict[str, str]) -> list[str]:
@@ -43,23 +43,23 @@ def _problems(dataset: Dataset, reasons: dict[str, str]) -> list[str]:
 
 
 def without_unreadable(dataset: Dataset, cache: Cache, progress: Progress) -> Dataset:
-    """The readable samples, in the splits that they had. `unreadable` describes all the others."""
+    """Move the samples that cannot be decoded to `unreadable`. The others keep their splits."""
 
     def build(folder: Path) -> dict[str, Any]:
-        return scan(dataset, progress)[0]
+        return _scan(dataset, progress)[0]
 
     key = digest([sample.sha256 for sample in dataset.samples])
     kept = cache.fetch(Address("scans", key, machinery_digest("decoding")), build).info
-    # The few that failed are tried again, since this version may read what the one that cached them could not.
+    # Cached failures are retried, since this release may read what an earlier one could not.
     failed = [sample for sample in dataset.samples if sample.sha256 in kept]
-    reasons = scan(dataset.changed(samples=failed), Progress())[0]
-    return dataset.changed(
-        samples=[s for s in dataset.samples if s.sha256 not in reasons], unreadable=_problems(dataset, reasons)
+    reasons = _scan(replace(dataset, samples=failed), Progress())[0]
+    return replace(
+        dataset, samples=[s for s in dataset.samples if s.sha256 not in reasons], unreadable=_problems(dataset, reasons)
     )
 
 
 def _copies(dataset: Dataset, cache: Cache, progress: Progress) -> list[tuple[str, ...]]:
-    """The pairs of files of which a cross-domain or an in-domain run would leave one out."""
+    """Return the pairs of files of which a cross-domain or in-domain run would drop one."""
     shards = [dataset.shard(domain, split) for domain in dataset.domains for split in SPLITS]
     targets = [[shard for shard in shards if shard.domain == domain] for domain in dataset.domains]
     pairs = set()
@@ -71,11 +71,11 @@ def _copies(dataset: Dataset, cache: Cache, progress: Progress) -> list[tuple[st
 
 
 def findings(dataset: Dataset, cache: Cache, progress: Progress) -> dict[str, Any]:
-    """What `data check` reports."""
-    reasons, pictures = scan(dataset, progress)
+    """Return the report of `data check`, as `--json` prints it."""
+    reasons, by_pixels = _scan(dataset, progress)
     counts = Counter((sample.domain, sample.label) for sample in dataset.samples)
     repeated = []
-    for group in pictures.values():
+    for group in by_pixels.values():
         across = [key for key in ("domain", "split", "label") if len({getattr(sample, key) for sample in group}) > 1]
         if across:
             repeated.append({"across": across, "paths": sorted(str(sample.path) for sample in group)})
@@ -91,7 +91,7 @@ def findings(dataset: Dataset, cache: Cache, progress: Progress) -> dict[str, An
         "gaps": dataset.gaps(),
         "unreadable": _problems(dataset, reasons),
         "left_out": [asdict(files) for files in dataset.left_out],
-        "unlabelled": [asdict(files) for files in dataset.unlabelled],
+        "unlabelled": [asdict(files) for files in dataset.unlabeled],
         "identical": sorted(repeated, key=lambda group: group["paths"]),
         "copies": _copies(dataset, cache, progress),
     }

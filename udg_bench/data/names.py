@@ -1,44 +1,64 @@
-"""The one spelling of a domain, class or column name, and the spellings that look like slips."""
+"""Normalization of domain, class and column names, and the check for mistyped CSV values."""
 
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from difflib import SequenceMatcher
+from itertools import combinations
 
-_STRAY_MARKS = "_.,;:!?'\"`\N{ACUTE ACCENT}\N{RIGHT SINGLE QUOTATION MARK}/\\()[]"  # unlike + in c++, or # in c#
-_SHORTEST_WORD = 5  # letters; shorter words differ by one too often, as cat and car do
+# A hyphen separates words, unless it is a sign: before a number (rot_-15) or at the end (A-).
+_SEPARATORS = re.compile(r"(?:[\s_]|(?<=[^\W_])-(?!$)|-(?!\d|$))+")
+_NUMBERS_AND_SIGNS = re.compile(r"[-+#]|\d+")
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")  # siteA has two
+_MIN_SIMILARITY = 0.8
+_MIN_LETTERS = 4  # shorter words, such as II and III, are too often alike by design
 
 
 def canonical(name: str) -> str:
-    """`Art Painting`, `art-painting` and `art_painting` are one name."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+    """Normalize case and separators: `Art Painting`, `art-painting` and `art_painting` are one name."""
+    return _SEPARATORS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def bare(name: str) -> str:
-    """A canonical name without accents, invisible characters, stray marks at its ends, or gaps beside letters."""
-    visible = "".join(c for c in unicodedata.normalize("NFKD", name) if unicodedata.category(c) != "Cf")
-    unaccented = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", visible) if len(name) > 2 else visible
-    return re.sub(r"(?<=\D)_|_(?=\D)", "", unaccented.strip(_STRAY_MARKS)) or name
+def canonical_value(cell: str) -> str:
+    """Normalize a CSV value like a name. Spreadsheets also write the class 3 as 3.0, 3,0 or 03."""
+    number = re.fullmatch(r"(-?)0*(\d+)(?:[.,]0{1,2})?", cell)
+    return number[1] + number[2] if number else canonical(cell)
+
+
+def collisions(spellings: Iterable[str], normalize: Callable[[str], str] = canonical) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of distinct spellings, such as `A` and `a`, that normalization would merge."""
+    first: dict[str, str] = {}
+    for spelling in spellings:
+        other = first.setdefault(normalize(spelling), spelling)
+        if other != spelling:
+            yield other, spelling
+
+
+def look_alikes(spellings: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of spellings of which one could be a typo of the other.
+
+    Names with different numbers or signs are distinct. So are those with different initials, such as male and female.
+    """
+    groups = defaultdict(dict[str, list[str]])
+    for spelling in spellings:
+        unaccented = "".join(c for c in unicodedata.normalize("NFKD", spelling) if not unicodedata.combining(c))
+        words = [word.casefold() for word in _WORDS.findall(unaccented)]
+        groups["".join(words)[:1], *_NUMBERS_AND_SIGNS.findall(canonical_value(spelling))][spelling] = words
+    for group in groups.values():
+        yield from ((one, other) for one, other in combinations(group, 2) if _are_similar(group[one], group[other]))
+
+
+def _are_similar(words: list[str], other_words: list[str]) -> bool:
+    """Compare only the words that differ, so that a shared prefix does not make camera_a and camera_b alike."""
+    one = "".join(word for word in words if word not in other_words)
+    other = "".join(word for word in other_words if word not in words)
+    if one == other:
+        return True
+    if max(len(one), len(other)) < _MIN_LETTERS or abs(len(one) - len(other)) > 2:
+        return False
+    return SequenceMatcher(None, one, other).ratio() >= _MIN_SIMILARITY
 
 
 def is_slip(one: str, other: str) -> bool:
-    """Whether two canonical names differ as a typing error or a plural would make them.
-
-    Names that count, such as site_1 and site_2 or camera_a and camera_b, do not.
-    """
-    short, long = sorted((bare(one), bare(other)), key=len)
-    if short == long or (len(short) > 2 and short[-1].isalpha() and long in (short + "s", short + "es")):
-        return True
-    if len(long) < _SHORTEST_WORD or len(long) - len(short) > 1 or _differ_in_a_short_word(one, other):
-        return False
-    start = next((i for i in range(len(short)) if short[i] != long[i]), len(short))
-    if not (short[start : start + 1] + long[start]).isalpha():
-        return False
-    if len(short) < len(long):
-        return short[start:] == long[start + 1 :]
-    swapped = short[start : start + 2] == long[start : start + 2][::-1] and short[start + 2 :] == long[start + 2 :]
-    replaced = 0 < start < len(long) - 1 and short[start + 1 :] == long[start + 1 :]
-    return swapped or replaced
-
-
-def _differ_in_a_short_word(one: str, other: str) -> bool:
-    words = set(one.split("_")) ^ set(other.split("_"))
-    return all(len(word) < _SHORTEST_WORD for word in words)
+    return one == other

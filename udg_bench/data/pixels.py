@@ -1,8 +1,6 @@
-"""Decoded images, cached on disk and read through a memory map.
+"""The cache of decoded images, and the value range of images with more than 8 bits per channel.
 
-Which values are black and white in images of more than 8 bits.
-
-All images of one depth share a range, so that one that is brighter than another stays so. The sources set it.
+All images of one depth share a range, so that relative brightness is preserved.
 """
 
 from collections import Counter
@@ -18,149 +16,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from udg_bench.config.versions import machinery_digest
-from udg_bench.data.dataset import Sample, Shades, Shard, picture_digest
+from udg_bench.data.dataset import Sample, Shard, ValueRange, image_digest
 from udg_bench.data.images import CHUNK as CHUNK
-from udg_bench.data.images import Picture, UnreadableImageError, fitted_shades, read_each, resize, usual_white
-from udg_bench.data.io.index import Entry, sample_of
+from udg_bench.data.images import DecodedImage, UnreadableImageError, default_white, fit_range, map_decoded, resize
+from udg_bench.data.io.index import Entry, read_sample
 from udg_bench.data.subsets import Subset
 from udg_bench.errors import UserError, listing
 from udg_bench.hashing import digest
-from udg_bench.progress import Progress
+from udg_bench.progress import Progress, plural
 from udg_bench.store.cache import Address, Cache
 
-_STRAY_PERCENT = 0.1  # of an image's pixels at either end, such as a sensor's hot ones
-_FEWEST_SHADES = 4  # with fewer, an image is flat
-_MOST_SPOILT = 0.1  # of a domain's images, for a range to serve it
-_ADVICE = "Convert the images to 8 bits, each domain with the range that suits it."
-
-
-class Spread(NamedTuple):
-    """Of one image's finite values."""
-
-    depth: str
-    least: float
-    low: float  # without the stray pixels
-    high: float
-    most: float
-    finite: bool
-
-    def is_spoilt(self, shades: Shades) -> bool:
-        """Whether the range leaves the image flat, or cuts off most of its values' own range."""
-        low, high = (min(max(value, shades[0]), shades[1]) for value in (self.low, self.high))
-        is_flat = 255 * (high - low) < _FEWEST_SHADES * (shades[1] - shades[0])
-        return self.low < self.high and (is_flat or high - low < (self.high - self.low) / 2)
-
-
-def _spread(picture: Picture, sample: Sample) -> Spread:
-    values = picture.values()
-    finite = values[np.isfinite(values)]
-    cuts = (0, _STRAY_PERCENT, 100 - _STRAY_PERCENT, 100)
-    # Rounded inwards, so that even a small image may have a stray pixel.
-    least, low = map(float, np.percentile(finite, cuts[:2], method="higher")) if finite.size else (0.0, 0.0)
-    high, most = map(float, np.percentile(finite, cuts[2:], method="lower")) if finite.size else (0.0, 0.0)
-    low, high = (low, high) if low < high else (least, most)
-    return Spread(picture.depth, least, low, high, most, finite.size == values.size)
-
-
-def _shared(spreads: Sequence[Spread]) -> Shades:
-    every = fitted_shades(min(s.least for s in spreads), max(s.most for s in spreads))
-    if sum(spread.is_spoilt(every) for spread in spreads) <= _MOST_SPOILT * len(spreads):
-        return every
-    return fitted_shades(min(s.low for s in spreads), max(s.high for s in spreads))
-
-
-def _measure(deep: Sequence[Sample], cache: Cache | None, progress: Progress) -> dict[str, Spread]:
-    found: dict[str, Any] = {}
-
-    def measure() -> dict[str, Any]:
-        with progress.task("measure shades", len(deep), quiet=True) as advance:
-            for done, (sample, spread) in enumerate(zip(deep, read_each(deep, _spread), strict=True), 1):
-                if not isinstance(spread, UnreadableImageError):
-                    found[sample.sha256] = spread
-                advance(done, "")
-        return found
-
-    if cache:
-        key = digest(["shades", _STRAY_PERCENT, [sample.sha256 for sample in deep]])
-        with suppress(UserError):  # a read-only cache only costs time
-            kept = cache.fetch(Address("scans", key, machinery_digest("decoding")), lambda folder: measure()).info
-            return {sha256: Spread(*spread) for sha256, spread in kept.items()}
-    return measure()
-
-
-def with_shades(
-    samples: Sequence[Sample], sources: Sequence[Sample], cache: Cache | None, progress: Progress
-) -> list[Sample]:
-    """The samples, in order. Where a deep one's range is not the usual one, it is part of its digest.
-
-    `sources` are those of them that set the range. A depth that none of those has takes it from the others.
-    """
-    deep = [sample for sample in samples if sample.deep]
-    measured = _measure(deep, cache, progress) if deep else {}
-    changed = {}
-    for depth in dict.fromkeys(spread.depth for spread in measured.values()):
-        spreads = {s: measured[s.sha256] for s in deep if s.sha256 in measured and measured[s.sha256].depth == depth}
-        of_sources = [spreads[sample] for sample in sources if sample in spreads]
-        shades = _shared(of_sources or list(spreads.values()))
-        _check_range(depth, spreads, shades)
-        progress.note(f"In the {depth} images ({len(spreads):,}), {shades[0]:g} is black and {shades[1]:g} is white.")
-        for sample, spread in spreads.items():
-            if shades != (0, usual_white(depth == "float", spread.most)) or not spread.finite:
-                changed[sample] = replace(sample, sha256=picture_digest(sample.sha256, shades), shades=shades)
-    return [changed.get(sample, sample) for sample in samples]
-
-
-def _check_range(depth: str, spreads: Mapping[Sample, Spread], shades: Shades) -> None:
-    for domain, count in Counter(sample.domain for sample in spreads).items():
-        spoilt = [s for s, spread in spreads.items() if s.domain == domain and spread.is_spoilt(shades)]
-        if len(spoilt) > _MOST_SPOILT * count:
-            example = spreads[spoilt[0]]
-            raise UserError(
-                f"No one range of values suits the {depth} images. With {shades[0]:g} as black and {shades[1]:g} as "
-                f"white, {len(spoilt):,} would lose their contrast, such as {spoilt[0].path}, whose values go from "
-                f"{example.low:g} to {example.high:g}. {_ADVICE}"
-            )
-
-
 Pixels = NDArray[np.uint8]  # (N, 3, size, size)
-
-
-def _decode(samples: Sequence[Sample], sizes: Sequence[int], problems: list[str]) -> Iterator[list[Pixels]]:
-    def resized(picture: Picture, sample: Sample) -> list[Pixels]:
-        image = picture.rgb(sample.shades)
-        return [resize(image, size) for size in sizes]
-
-    for sample, result in zip(samples, read_each(samples, resized), strict=True):
-        if isinstance(result, UnreadableImageError):
-            problems.append(f"{sample.path}: {result}")
-        else:
-            yield result
-
-
-def decode_files(
-    paths: Sequence[Path], sizes: Sequence[int], problems: list[str], progress: Progress | None = None
-) -> Iterator[list[Pixels]]:
-    """Each readable file at each size, in order. The others are described in `problems`.
-
-    The pixels are those of a data set of these files, so give them all at once: deep images share their shades.
-    """
-    samples = []
-    for path in paths:
-        try:
-            samples.append(sample_of(Entry(path, "")))
-        except UnreadableImageError as error:
-            problems.append(f"{path}: {error}")
-    return _decode(with_shades(samples, samples, None, progress or Progress()), sizes, problems)
-
-
-def unreadable(problems: Sequence[str]) -> UserError:
-    count = "1 image" if len(problems) == 1 else f"{len(problems)} images"
-    return UserError(
-        f"Cannot read {count}. Restore or remove them, or give `run` --skip-unreadable:{listing(problems, 1000)}"
-    )
+_OUTLIER_PERCENT = 0.1  # of an image's pixels at either end, such as a sensor's hot pixels
+_MIN_LEVELS = 4  # an image with fewer gray levels is flat
+_MAX_DEGRADED = 0.1  # the share of a domain's images that a range may degrade
 
 
 class PixelCache:
+    """Decoded and resized images, stored on disk by shard and read through a memory map."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
@@ -172,7 +46,7 @@ class PixelCache:
         return sizes
 
     def fill(self, needs: Iterable[tuple[Shard, int]], progress: Progress) -> None:
-        """Decode each file once for all its sizes. One error names every unreadable file."""
+        """Cache the missing (shard, size) pairs, decoding each file once. One error names all unreadable files."""
         missing = self.missing(needs)
         if not missing:
             return
@@ -190,7 +64,7 @@ class PixelCache:
                         advance(done, "")
                     if len(problems) == before:
                         for spool, size in zip(spools, sizes, strict=True):
-                            self._cache.fetch(_address(shard, size), partial(_keep, spool))
+                            self._cache.fetch(_address(shard, size), partial(_write_pixels, spool))
             if problems:
                 raise unreadable(sorted(problems))
 
@@ -210,7 +84,7 @@ def _address(shard: Shard, size: int) -> Address:
     return Address("pixels", digest([shard.sha256, size]), machinery_digest("decoding"))
 
 
-def _keep(spool: IO[bytes], folder: Path) -> dict[str, Any]:
+def _write_pixels(spool: IO[bytes], folder: Path) -> dict[str, Any]:
     spool.seek(0)
     with (folder / "pixels.u8").open("wb") as file:
         copyfileobj(spool, file)
@@ -218,7 +92,7 @@ def _keep(spool: IO[bytes], folder: Path) -> dict[str, Any]:
 
 
 class ImageRows:
-    """Chosen rows of several pixel arrays, indexed as one, without copying them."""
+    """A view of selected rows of several pixel arrays, indexed as one array."""
 
     def __init__(self, parts: Sequence[tuple[Pixels, Sequence[int]]]) -> None:
         self._arrays = [pixels for pixels, _ in parts]
@@ -234,3 +108,131 @@ class ImageRows:
         for i in np.unique(array):
             out[array == i] = self._arrays[i][row[array == i]]
         return out
+
+
+def _decode(samples: Sequence[Sample], sizes: Sequence[int], problems: list[str]) -> Iterator[list[Pixels]]:
+    def resized(decoded: DecodedImage, sample: Sample) -> list[Pixels]:
+        image = decoded.rgb(sample.value_range)
+        return [resize(image, size) for size in sizes]
+
+    for sample, result in zip(samples, map_decoded(samples, resized), strict=True):
+        if isinstance(result, UnreadableImageError):
+            problems.append(f"{sample.path}: {result}")
+        else:
+            yield result
+
+
+def decode_files(
+    paths: Sequence[Path], sizes: Sequence[int], problems: list[str], progress: Progress | None = None
+) -> Iterator[list[Pixels]]:
+    """Yield each readable file at each size, in order, and append the unreadable ones to `problems`.
+
+    Pass all files in one call, since high-depth images share a value range, as they do in a dataset.
+    """
+    samples = []
+    for path in paths:
+        try:
+            samples.append(read_sample(Entry(path, "")))
+        except UnreadableImageError as error:
+            problems.append(f"{path}: {error}")
+    return _decode(assign_value_ranges(samples, samples, None, progress or Progress()), sizes, problems)
+
+
+def unreadable(problems: Sequence[str]) -> UserError:
+    count = plural(len(problems), "image")
+    return UserError(
+        f"Cannot read {count}. Restore or remove them, or give `run` --skip-unreadable:{listing(problems, 1000)}"
+    )
+
+
+class ValueStats(NamedTuple):
+    """Statistics of one high-depth image's finite values."""
+
+    depth: str
+    minimum: float
+    low: float  # `low` and `high` exclude the outliers
+    high: float
+    maximum: float
+    is_finite: bool
+
+    def is_degraded(self, value_range: ValueRange) -> bool:
+        """Whether the range makes the image flat, or clips more than half of its own range."""
+        black, white = value_range
+        low, high = (min(max(value, black), white) for value in (self.low, self.high))
+        is_flat = 255 * (high - low) < _MIN_LEVELS * (white - black)
+        return self.low < self.high and (is_flat or high - low < (self.high - self.low) / 2)
+
+
+def assign_value_ranges(
+    samples: Sequence[Sample], sources: Sequence[Sample], cache: Cache | None, progress: Progress
+) -> list[Sample]:
+    """Return the samples in order, with a value range and a new digest wherever the default range does not apply.
+
+    The range of each depth is fitted to `sources`, a subset of the samples, or to all samples if no source has it.
+    """
+    high_depth = [sample for sample in samples if sample.high_depth]
+    measured = _measure(high_depth, cache, progress) if high_depth else {}
+    by_depth: dict[str, dict[Sample, ValueStats]] = {}
+    for sample in high_depth:
+        if stats := measured.get(sample.sha256):
+            by_depth.setdefault(stats.depth, {})[sample] = stats
+    changed = {}
+    for depth, stats_of in by_depth.items():
+        fitted = _shared_range([stats_of[s] for s in sources if s in stats_of] or list(stats_of.values()))
+        _check_range(depth, stats_of, fitted)
+        progress.note(f"In the {depth} images ({len(stats_of):,}), {fitted[0]:g} is black and {fitted[1]:g} is white.")
+        for sample, stats in stats_of.items():
+            if fitted != (0, default_white(depth == "float", stats.maximum)) or not stats.is_finite:
+                changed[sample] = replace(sample, sha256=image_digest(sample.sha256, fitted), value_range=fitted)
+    return [changed.get(sample, sample) for sample in samples]
+
+
+def _value_stats(image: DecodedImage, sample: Sample) -> ValueStats:
+    values = image.values()
+    finite = values[np.isfinite(values)]
+    cuts = (0, _OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT, 100)
+    # The percentiles are rounded inward, so that even a small image may have an outlier.
+    minimum, low = map(float, np.percentile(finite, cuts[:2], method="higher")) if finite.size else (0.0, 0.0)
+    high, maximum = map(float, np.percentile(finite, cuts[2:], method="lower")) if finite.size else (0.0, 0.0)
+    low, high = (low, high) if low < high else (minimum, maximum)
+    return ValueStats(image.depth, minimum, low, high, maximum, finite.size == values.size)
+
+
+def _measure(samples: Sequence[Sample], cache: Cache | None, progress: Progress) -> dict[str, ValueStats]:
+    """Return the statistics of each readable sample, by its digest."""
+
+    def measure() -> dict[str, Any]:
+        found = {}
+        with progress.task("measure value ranges", len(samples), quiet=True) as advance:
+            for done, (sample, stats) in enumerate(zip(samples, map_decoded(samples, _value_stats), strict=True), 1):
+                if not isinstance(stats, UnreadableImageError):
+                    found[sample.sha256] = stats
+                advance(done, "")
+        return found
+
+    if cache:
+        key = digest(["shades", _OUTLIER_PERCENT, [sample.sha256 for sample in samples]])
+        with suppress(UserError):  # a read-only cache only costs time
+            cached = cache.fetch(Address("scans", key, machinery_digest("decoding")), lambda folder: measure()).info
+            return {sha256: ValueStats(*stats) for sha256, stats in cached.items()}
+    return measure()
+
+
+def _shared_range(stats: Sequence[ValueStats]) -> ValueRange:
+    """Cover all values, unless outliers would then degrade too many images."""
+    full = fit_range(min(s.minimum for s in stats), max(s.maximum for s in stats))
+    if sum(s.is_degraded(full) for s in stats) <= _MAX_DEGRADED * len(stats):
+        return full
+    return fit_range(min(s.low for s in stats), max(s.high for s in stats))
+
+
+def _check_range(depth: str, stats_of: Mapping[Sample, ValueStats], value_range: ValueRange) -> None:
+    for domain, count in Counter(sample.domain for sample in stats_of).items():
+        degraded = [s for s, stats in stats_of.items() if s.domain == domain and stats.is_degraded(value_range)]
+        if len(degraded) > _MAX_DEGRADED * count:
+            (black, white), example = value_range, stats_of[degraded[0]]
+            raise UserError(
+                f"No one range of values suits the {depth} images. With {black:g} as black and {white:g} as white, "
+                f"{len(degraded):,} would lose their contrast, such as {degraded[0].path}, whose values go from "
+                f"{example.low:g} to {example.high:g}. Convert the images to 8 bits, with a range for each domain."
+            )

@@ -1,9 +1,7 @@
 """Data order and random draws as pure functions of the seed and the step.
 
-Nothing here carries state from step to step or touches a global generator, so one seed gives
-every method the same images in the same order.
-
-Moving small tensors to a device without making the host wait for it.
+No state is carried between steps and no global generator is used, so one seed gives every method the same images in
+the same order.
 """
 
 import copy
@@ -20,7 +18,7 @@ from udg_bench.data.pixels import CHUNK, ImageRows, Pixels
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from ordinary memory would first wait for all that the GPU has queued."""
+    """Move a tensor to a device. Pinning it first keeps the host from waiting for the GPU's queued work."""
     if device.type == "cuda" and not tensor.is_cuda:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -30,17 +28,17 @@ _ORDER, _DRAWS = 0, 1  # separate random streams
 
 
 @lru_cache(maxsize=64)
-def _permutation(size: int, seed: int, stream: int, lap: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, _ORDER, stream, lap]).permutation(size)
+def _permutation(size: int, seed: int, stream: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, _ORDER, stream, epoch]).permutation(size)
 
 
 def shuffled_rows(size: int, count: int, step: int, seed: int, stream: int = 0) -> NDArray[np.int64]:
-    """The `count` rows of one step, from an endless chain of shuffles of `range(size)`."""
-    first_lap, offset = divmod(step * count, size)
-    pieces, left, lap = [], count, first_lap
+    """Return one step's `count` rows from an endless sequence of shuffled epochs over `range(size)`."""
+    first_epoch, offset = divmod(step * count, size)
+    pieces, left, epoch = [], count, first_epoch
     while left:
-        pieces.append(_permutation(size, seed, stream, lap)[offset : offset + left])
-        left, lap, offset = left - len(pieces[-1]), lap + 1, 0
+        pieces.append(_permutation(size, seed, stream, epoch)[offset : offset + left])
+        left, epoch, offset = left - len(pieces[-1]), epoch + 1, 0
     return np.concatenate(pieces)
 
 
@@ -53,17 +51,17 @@ class Draws:
         self._shared = False
 
     def shared(self) -> "Draws":
-        """The same stream, giving every position the numbers of the first."""
-        twin = copy.copy(self)
-        twin._shared = True
-        return twin
+        """Return a view of this stream that gives every image the same numbers."""
+        view = copy.copy(self)
+        view._shared = True
+        return view
 
     def generator(self) -> np.random.Generator:
-        """For one draw that belongs to the whole batch."""
+        """Return a generator for one batch-level draw."""
         return np.random.default_rng([*self._key, next(self._calls)])
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> Tensor:
-        """(batch, *shape) float32 on the CPU."""
+        """Draw a (batch, *shape) float32 tensor on the CPU."""
         numbers = self.generator().random((self._rows.stop, *shape), dtype=np.float32)
         if self._shared:
             numbers[:] = numbers[0]
@@ -71,7 +69,7 @@ class Draws:
 
 
 class Sources:
-    """All that pretraining can see: the source domains' train and unlabelled images, without labels."""
+    """The pretraining data: the source domains' train and unlabeled images, without class labels."""
 
     def __init__(self, pixels: Sequence[Pixels | ImageRows]) -> None:
         self._pixels = tuple(pixels)
@@ -82,22 +80,22 @@ class Sources:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Images in each domain. A domain's id is its position here."""
+        """The number of images in each domain, indexed by domain id."""
         return tuple(map(len, self._pixels))
 
     def images(self, domain: int, rows: Sequence[int] | NDArray[np.int64]) -> Tensor:
-        """(len(rows), 3, S, S) uint8."""
+        """Return some of a domain's images as (len(rows), 3, S, S) uint8."""
         return torch.from_numpy(np.array(self._pixels[domain][np.asarray(rows)]))
 
     def balanced_rows(self, per_domain: int, step: int, seed: int) -> NDArray[np.int64]:
-        """(per_domain, n_domains): which images of each domain one step takes."""
+        """Return the rows of one step's batch, as (per_domain, n_domains)."""
         return np.stack([shuffled_rows(n, per_domain, step, seed, d) for d, n in enumerate(self.sizes)], axis=1)
 
     def interleaved(self, rows: NDArray[np.int64]) -> Tensor:
-        """The images of some `balanced_rows`, uint8. Position `i` holds an image of domain `i % n_domains`."""
+        """Gather `balanced_rows` into a uint8 batch. Position `i` holds an image of domain `i % n_domains`."""
         if self._resident:
-            places = send(torch.from_numpy(rows), self._resident[0].device)
-            drawn = [images.index_select(0, places[:, domain]) for domain, images in enumerate(self._resident)]
+            indices = send(torch.from_numpy(rows), self._resident[0].device)
+            drawn = [images.index_select(0, indices[:, domain]) for domain, images in enumerate(self._resident)]
         else:
             drawn = [self.images(domain, own) for domain, own in enumerate(rows.T)]
         return torch.stack(drawn, dim=1).flatten(0, 1)
@@ -111,5 +109,5 @@ class Sources:
                 images[start : start + CHUNK] = self.images(domain, range(start, min(start + CHUNK, len(images))))
 
     def balanced(self, per_domain: int, step: int, seed: int) -> Tensor:
-        """One step's images."""
+        """Return one step's batch, with equally many images from each domain."""
         return self.interleaved(self.balanced_rows(per_domain, step, seed))

@@ -1,4 +1,4 @@
-"""Labelled subsets of a data set: label draws and the development slice."""
+"""Labeled subsets of a dataset: label draws and the development slice."""
 
 import hashlib
 import math
@@ -16,7 +16,7 @@ DEVELOPMENT_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Subset:
-    """Rows of some shards."""
+    """Selected rows of several shards."""
 
     parts: tuple[tuple[Shard, tuple[int, ...] | range], ...]
 
@@ -45,14 +45,14 @@ class Subset:
         return Subset(tuple(part for part in parts if part[1]))
 
     def draw(self, fraction: float, seed: int | str) -> "Subset":
-        """A fraction of each shard's each class, rounded up. One seed's draws are nested."""
+        """Draw a fraction of each class in each shard, rounded up. Draws with one seed are nested."""
         if fraction == 1:
             return self
         exact = Fraction(str(fraction))  # in floats, 0.07 * 100 rounds up to 8
         return self._first(lambda count: math.ceil(exact * count), seed)
 
     def shots(self, count: int, seed: int | str) -> "Subset":
-        """So many of each shard's each class, or all that it has. They are nested with the fractions too."""
+        """Draw `count` images of each class in each shard, or all that it has. These nest with `draw` too."""
         return self._first(lambda _: count, seed)
 
     def _first(self, how_many: Callable[[int], int], seed: int | str) -> "Subset":
@@ -63,13 +63,13 @@ class Subset:
         return Subset(tuple(parts))
 
     def development_slice(self) -> "Subset":
-        """The part that is held out for tuning. It is the same for every seed."""
+        """Return the part that is held out for tuning, which is the same for every seed."""
         return self.draw(DEVELOPMENT_SHARE, "development")
 
 
 @lru_cache(maxsize=256)  # every fraction and target draws from the same orders
 def _drawing_orders(shard: Shard, rows: tuple[int, ...] | range, seed: int | str) -> list[list[int]]:
-    """The rows of each class, in an order that only the seed and the images' content decide."""
+    """Shuffle the rows of each class. The order depends only on the seed and the images' content."""
     by_class = defaultdict(list)
     for row in rows:
         sample = shard.samples[row]

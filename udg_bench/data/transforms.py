@@ -1,11 +1,7 @@
-"""RandAugment's sixteen operations (Cubuk et al., 2020) at magnitude 9 of 30, as DomCLP applies them.
+"""Batched image operations with per-image parameters, and RandAugment's operations.
 
-Each takes images (B, 3, S, S) in [0, 1] and uniform noise (B, 2). Lengths scale with the image size.
-
-Image operations on whole batches, with parameters of its own for each image.
-
-Images are (B, 3, H, W) floats in [0, 1]. Each operation equals torchvision's for the same
-parameters. Cropping and blurring are linear and separable, so each is two matrix products.
+Images are (B, 3, H, W) floats in [0, 1]. Each basic operation equals torchvision's for the same parameters.
+Cropping and blurring are linear and separable, so each is two matrix products.
 """
 
 import math
@@ -15,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.data import transforms as image_ops
 from udg_bench.data.sampler import send
 
 
@@ -26,14 +21,14 @@ def _separable(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _resampler(start: Tensor, length: Tensor, source: int, size: int) -> Tensor:
-    """(B, size, source): antialiased bicubic weights that map [start, start + length) to `size` pixels."""
+    """Return (B, size, source) antialiased bicubic weights that map [start, start + length) to `size` pixels."""
     start, length = start[:, None, None], length[:, None, None]
     scale = length / size
-    centres = (torch.arange(size, device=start.device)[:, None] + 0.5) * scale
+    centers = (torch.arange(size, device=start.device)[:, None] + 0.5) * scale
     # Only a band of the matrix is not zero: the kernel reaches two output pixels each way.
     reach = math.ceil(2 * max(source / size, 1))
-    inputs = (centres + 0.5).floor() + torch.arange(-reach, reach, device=start.device)  # (B, size, taps)
-    x = ((inputs + 0.5 - centres) / scale.clamp(min=1)).abs_().clamp_(max=2)
+    inputs = (centers + 0.5).floor() + torch.arange(-reach, reach, device=start.device)  # (B, size, taps)
+    x = ((inputs + 0.5 - centers) / scale.clamp(min=1)).abs_().clamp_(max=2)
     weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)  # Keys, a = -0.5
     weights *= (inputs >= 0) & (inputs < length)
     weights /= weights.sum(dim=2, keepdim=True)
@@ -42,7 +37,7 @@ def _resampler(start: Tensor, length: Tensor, source: int, size: int) -> Tensor:
 
 
 def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
-    """`boxes` is (B, 4): top, left, height and width in whole pixels. `flip` is (B,) bool."""
+    """Crop, resize and flip. `boxes` is (B, 4): top, left, height and width in pixels. `flip` is (B,) bool."""
     top, left, height, width = boxes.unbind(dim=1)
     rows = _resampler(top, height, images.shape[2], size)
     columns = _resampler(left, width, images.shape[3], size)
@@ -50,7 +45,7 @@ def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tens
 
 
 def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
-    """Square images, reflected at the border."""
+    """Blur square images, with reflection padding."""
     side = images.shape[-1]
     offsets = torch.arange(-radius, radius + 1, device=images.device)
     kernel = torch.softmax(-0.5 * (offsets / sigma[:, None]) ** 2, dim=1)  # (B, K)
@@ -62,7 +57,7 @@ def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
 
 
 def grey(images: Tensor) -> Tensor:
-    """(B, 1, H, W)."""
+    """Return the luma, (B, 1, H, W)."""
     red, green, blue = images.split(1, dim=1)
     return torch.mul(red, 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
@@ -82,7 +77,7 @@ def saturation(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def hue(images: Tensor, shift: Tensor) -> Tensor:
-    """`shift` is in turns of the colour wheel."""
+    """Rotate the hue by `shift`, in turns of the color wheel."""
     red, green, blue = images.split(1, dim=1)
     top = images.amax(dim=1, keepdim=True)
     chroma = top - images.amin(dim=1, keepdim=True)
@@ -100,19 +95,21 @@ def solarize(images: Tensor) -> Tensor:
     return torch.minimum(images, 1 - images)
 
 
+# RandAugment's sixteen operations (Cubuk et al., 2020) at magnitude 9 of 30, as DomCLP applies them.
+# Each takes images (B, 3, S, S) and uniform noise (B, 2). Lengths scale with the image size.
 Operation = Callable[[Tensor, Tensor], Tensor]
 _ENHANCE, _DEGREES, _SHEAR, _SHIFT, _CUTOUT = 0.64, 9.0, 0.09, 30 / 224, 12 / 224
 
 
-def _moved(matrix: Callable[[float], list[list[float]]]) -> Operation:
-    """`matrix(sign)` maps output to input, with the image spanning [-1, 1]. What it uncovers is black."""
+def _affine(matrix: Callable[[float], list[list[float]]]) -> Operation:
+    """Build an affine operation with black fill. `matrix(sign)` maps output to input coordinates in [-1, 1]."""
 
-    def move(images: Tensor, noise: Tensor) -> Tensor:
+    def transform(images: Tensor, noise: Tensor) -> Tensor:
         both = send(torch.tensor([matrix(1.0), matrix(-1.0)]), images.device)
         grid = F.affine_grid(both[(noise[:, 0] < 0.5).long()], list(images.shape), align_corners=False)
         return F.grid_sample(images, grid, mode="nearest", align_corners=False)
 
-    return move
+    return transform
 
 
 def _rotation(sign: float) -> list[list[float]]:
@@ -136,7 +133,7 @@ def _autocontrast(images: Tensor, noise: Tensor) -> Tensor:
 
 
 def _equalize(images: Tensor, noise: Tensor) -> Tensor:
-    """As Pillow does it, for each channel on 256 levels."""
+    """Equalize each channel's 256-level histogram, as Pillow does."""
     levels = (255 * images).round().long().flatten(2)
     counts = levels.new_zeros(*levels.shape[:2], 256).scatter_add_(2, levels, torch.ones_like(levels))
     step = (levels.shape[2] - counts.gather(2, levels.amax(dim=2, keepdim=True))) // 255
@@ -145,7 +142,7 @@ def _equalize(images: Tensor, noise: Tensor) -> Tensor:
 
 
 def _sharpness(images: Tensor, noise: Tensor) -> Tensor:
-    """Towards a copy smoothed with weights 5 for a pixel and 1 for each neighbour. The border stays."""
+    """Blend with a copy smoothed by Pillow's 3 x 3 kernel. Border pixels are unchanged."""
     inner = images[..., 1:-1, 1:-1]
     smooth = (9 * F.avg_pool2d(images, 3, stride=1) + 4 * inner) / 13
     return images + F.pad((1 - _ENHANCE) * (smooth - inner), [1] * 4)
@@ -155,17 +152,17 @@ OPERATIONS: dict[str, Operation] = {
     "autocontrast": _autocontrast,
     "equalize": _equalize,
     "invert": lambda images, noise: 1 - images,
-    "rotate": _moved(_rotation),
+    "rotate": _affine(_rotation),
     "posterize": lambda images, noise: (images >= 0.5) * (128 / 255),  # one bit is left
     "solarize": lambda images, noise: torch.where(images < 0.3, images, 1 - images),
-    "solarize-add": lambda images, noise: image_ops.solarize((images + 33 / 255).clamp(max=1)),
-    "colour": _enhanced(image_ops.saturation),
-    "contrast": _enhanced(image_ops.contrast),
-    "brightness": _enhanced(image_ops.brightness),
+    "solarize-add": lambda images, noise: solarize((images + 33 / 255).clamp(max=1)),
+    "colour": _enhanced(saturation),
+    "contrast": _enhanced(contrast),
+    "brightness": _enhanced(brightness),
     "sharpness": _sharpness,
-    "shear-x": _moved(lambda sign: [[1, sign * _SHEAR, sign * _SHEAR], [0, 1, 0]]),
-    "shear-y": _moved(lambda sign: [[1, 0, 0], [sign * _SHEAR, 1, sign * _SHEAR]]),
+    "shear-x": _affine(lambda sign: [[1, sign * _SHEAR, sign * _SHEAR], [0, 1, 0]]),
+    "shear-y": _affine(lambda sign: [[1, 0, 0], [sign * _SHEAR, 1, sign * _SHEAR]]),
     "cutout": _cutout,
-    "shift-x": _moved(lambda sign: [[1, 0, 2 * sign * _SHIFT], [0, 1, 0]]),
-    "shift-y": _moved(lambda sign: [[1, 0, 0], [0, 1, 2 * sign * _SHIFT]]),
+    "shift-x": _affine(lambda sign: [[1, 0, 2 * sign * _SHIFT], [0, 1, 0]]),
+    "shift-y": _affine(lambda sign: [[1, 0, 0], [0, 1, 2 * sign * _SHIFT]]),
 }

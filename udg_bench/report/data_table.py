@@ -1,4 +1,4 @@
-"""What `data check` found, for the terminal."""
+"""The terminal report of `data check`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,16 +15,13 @@ def new_table() -> Table:
     return Table(box=box.HORIZONTALS, pad_edge=False, show_edge=False)
 
 
-def _total(groups: Sequence[Mapping[str, Any]]) -> int:
-    return sum(files["count"] for files in groups)
-
-
-def _reasons(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+def _file_groups(groups: Sequence[Mapping[str, Any]], noun: str, suffix: str = "") -> tuple[str, list[str]]:
+    """Return a heading that counts the files, and a line for each reason."""
     lines = []
-    for files in groups:
-        more = ", ..." if files["count"] > 3 else ""
-        lines.append(f"{files['reason']} ({files['count']:,}): {', '.join(files['paths'][:3])}{more}")
-    return lines
+    for group in groups:
+        more = ", ..." if group["count"] > 3 else ""
+        lines.append(f"{group['reason']} ({group['count']:,}): {', '.join(group['paths'][:3])}{more}")
+    return plural(sum(group["count"] for group in groups), noun) + suffix, lines
 
 
 def report(found: Mapping[str, Any]) -> Iterator[str | Table]:
@@ -45,27 +42,19 @@ def report(found: Mapping[str, Any]) -> Iterator[str | Table]:
     if found["departure"]:
         yield f"Not the official {found['name']}: {found['departure']}."
     gaps = [f"{domain} lacks {', '.join(labels)}" for domain, labels in found["gaps"].items()]
-    repeated = [f"across {', '.join(group['across'])}: {' = '.join(group['paths'])}" for group in found["identical"]]
-    sections = (
-        (_reasons(found["left_out"]), "No file is left out.", f"{plural(_total(found['left_out']), 'file')} left out"),
-        (
-            _reasons(found["unlabelled"]),
-            "Every image has a label.",
-            plural(_total(found["unlabelled"]), "unlabelled image"),
+    unreadable, copies = found["unreadable"], [" = ".join(pair) for pair in found["copies"]]
+    same = [f"across {', '.join(group['across'])}: {' = '.join(group['paths'])}" for group in found["identical"]]
+    sections = {  # the sentence for an empty section -> its heading and lines
+        "No file is left out.": _file_groups(found["left_out"], "file", " left out"),
+        "Every image has a label.": _file_groups(found["unlabelled"], "unlabeled image"),
+        "No domain lacks a class.": ("Missing classes", gaps),
+        "Every image can be read.": (plural(len(unreadable), "unreadable image"), unreadable),
+        "No image is in two domains, splits or classes.": (f"{plural(len(same), 'group')} of identical images", same),
+        "No source image is a copy of a scored one.": (
+            f"{plural(len(copies), 'pair')} of copies, of which a run leaves out the one in its sources",
+            copies,
         ),
-        (gaps, "No domain lacks a class.", "Gaps"),
-        (found["unreadable"], "Every image can be read.", plural(len(found["unreadable"]), "unreadable image")),
-        (
-            repeated,
-            "No image is in two domains, splits or classes.",
-            f"{plural(len(repeated), 'group')} of identical images",
-        ),
-        (
-            [" = ".join(pair) for pair in found["copies"]],
-            "No source image is a copy of a scored one.",
-            f"{plural(len(found['copies']), 'pair')} of copies, of which a run leaves out the one in its sources",
-        ),
-    )
-    yield "\n".join(f"{heading}:{listing(lines)}" if lines else clean for lines, clean, heading in sections)
-    if any(len(lines) > 50 for lines, _, _ in sections):
-        yield "--json gives the whole lists."
+    }
+    yield "\n".join(f"{heading}:{listing(lines)}" if lines else empty for empty, (heading, lines) in sections.items())
+    if any(len(lines) > 50 for _, lines in sections.values()):
+        yield "--json gives the complete lists."

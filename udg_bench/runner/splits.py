@@ -12,7 +12,7 @@ from udg_bench.data.catalog import Catalog
 from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import SPLITS, UNLABELLED, Dataset, Sample, Shard
 from udg_bench.data.io.label_lists import read_label_list
-from udg_bench.data.pixels import with_shades
+from udg_bench.data.pixels import assign_value_ranges
 from udg_bench.data.subsets import Subset
 from udg_bench.errors import UserError, listing
 from udg_bench.hashing import digest
@@ -202,8 +202,10 @@ def run_images(
 
     if not spec.pretrain_data:
         return RunImages(splits, label_list, None, None)
-    catalog = Catalog(spec.pretrain_data, Cache(spec.cache), workspace.progress, "--pretrain-data")
-    pool = catalog.load("folder", (), spec.skip_unreadable)
+    catalog = Catalog(
+        spec.pretrain_data, Cache(spec.cache), workspace.progress, "--pretrain-data", spec.unlabeled, spec.literal_names
+    )
+    pool = catalog.load("folder", skip_unreadable=spec.skip_unreadable, needs_labels=False)
     domains = [domain for domain in pool.domains if pool.pretraining_shards(domain)]
     images = _pretraining_images(_with_source_range(pool, domains, (), workspace), domains)
     return RunImages(splits, label_list, images, Named(name=file_name(spec.pretrain_data), sha256=pool.sha256))
@@ -239,10 +241,10 @@ def _with_source_range(
     dataset: Dataset, sources: Sequence[str], targets: Sequence[str], workspace: Workspace
 ) -> Dataset:
     """Set the value range of high-bit-depth images from the sources alone, so the target cannot affect training."""
-    if not any(sample.deep for sample in dataset.samples):
+    if not any(sample.high_depth for sample in dataset.samples):
         return dataset
     domains = {*sources, *targets}
     used = [sample for sample in dataset.samples if sample.domain in domains]
     unused = [sample for sample in dataset.samples if sample.domain not in domains]
     training = list(Subset.of(shard for domain in sources for shard in dataset.pretraining_shards(domain)))
-    return dataset.with_samples([*with_shades(used, training, workspace.cache, workspace.progress), *unused])
+    return dataset.with_samples([*assign_value_ranges(used, training, workspace.cache, workspace.progress), *unused])

@@ -1,4 +1,4 @@
-"""The features of a folder's images, as a file."""
+"""Embedding a folder of images into a feature file."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from udg_bench.data.io.survey import list_images
+from udg_bench.data.io.folders import list_images
 from udg_bench.data.pixels import CHUNK, decode_files, unreadable
 from udg_bench.errors import UserError
 from udg_bench.evaluation.features import Features, extract
@@ -22,7 +22,7 @@ def embed_files(encoder: Encoder, files: Sequence[Path], progress: Progress) -> 
     features, done = np.empty((len(files), encoder.width), np.float32), 0
     with progress.task("embed", len(files)) as advance:
         while chunk := list(islice(decoded, CHUNK)):
-            if not problems:  # otherwise only the list of unreadable files is still wanted
+            if not problems:  # after a failure, decoding goes on only to name every unreadable file
                 features[done : done + len(chunk)] = extract(encoder, np.stack(chunk))
             done += len(chunk)
             advance(done, "")

@@ -1,9 +1,27 @@
-"""The data sets. Each module here defines one, as a `Definition` called `DATASET`.
+"""The built-in datasets, each a `Definition` that is imported when it is first used.
 
-`list` and `leaderboard` load them all, so a module imports large libraries only where it uses them.
+`list` and `leaderboard` load them all, so their modules import large libraries only inside functions.
 """
+
+from functools import partial
+from pkgutil import resolve_name
 
 from udg_bench.config.registry import Registry
 from udg_bench.data.definition import Definition
 
-DATASETS: Registry[Definition] = Registry.of_modules("data set", __name__, "DATASET")
+_DEFINITIONS = {
+    "camelyon17": "local:CAMELYON17",
+    "demo": "synthetic:DEMO",
+    "domainnet": "domainnet:DOMAINNET",
+    "folder": "local:FOLDER",
+    "office-31": "local:OFFICE_31",
+    "office-home": "local:OFFICE_HOME",
+    "pacs": "pacs:PACS",
+    "photo-art-50": "local:PHOTO_ART_50",
+    "spectra": "synthetic:SPECTRA",
+    "terra-incognita": "local:TERRA_INCOGNITA",
+    "vlcs": "local:VLCS",
+}
+DATASETS: Registry[Definition] = Registry(
+    "dataset", {name: partial(resolve_name, f"{__name__}.{place}") for name, place in _DEFINITIONS.items()}
+)

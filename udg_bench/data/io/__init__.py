@@ -1,1 +1,1 @@
-"""Finding, listing and downloading the files of a data set."""
+"""Readers for image folders, CSV files and lists, and the downloader."""

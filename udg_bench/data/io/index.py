@@ -1,15 +1,15 @@
-"""From a list of files to a data set: limits, digests, and a split for the files that have none."""
+"""Building a dataset from a reader's list of files: size limit, digests, and the default split."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-from udg_bench.data.dataset import OTHER_CLASS, UNLABELLED, Dataset, Files, Sample, of_classes
-from udg_bench.data.images import UnreadableImageError, is_deep, read_file
-from udg_bench.data.io.survey import UNREADABLE, Survey
+from udg_bench.data.dataset import UNLABELLED, UNUSED_CLASS, Dataset, FileGroup, Sample, resolve_classes
+from udg_bench.data.images import UnreadableImageError, is_high_depth, read_file
+from udg_bench.data.io.folders import UNREADABLE, Survey
 from udg_bench.errors import UserError
 
 MAX_IMAGES = 2_000_000
@@ -21,61 +21,80 @@ SPLIT_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    """How the user wants names and labels to be read."""
+
+    unlabeled: Collection[str] = ()  # --unlabeled
+    literal_names: bool = False  # --literal-names
+    needs_labels: bool = True  # false for --pretrain-data
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """An image that a reader has found, before its file is read."""
+
     path: Path
     domain: str
-    label: str = ""  # empty: unlabelled
-    split: str = ""  # empty: ours to choose
+    label: str = ""  # empty if unlabeled
+    split: str = ""  # empty for the default split
 
 
-def too_many(where: Path) -> UserError:
-    return UserError(f"{where} holds more than the limit of {MAX_IMAGES:,} images.")
+def check_count(count: int, where: Path) -> None:
+    if count > MAX_IMAGES:
+        raise UserError(f"{where} holds more than the limit of {MAX_IMAGES:,} images.")
 
 
-def limited(entries: Iterable[Entry], where: Path) -> list[Entry]:
+def collect(entries: Iterable[Entry], where: Path) -> list[Entry]:
+    """List the entries, and stop as soon as there are too many."""
     found = list(islice(entries, MAX_IMAGES + 1))
-    if len(found) > MAX_IMAGES:
-        raise too_many(where)
+    check_count(len(found), where)
     return found
 
 
-def sample_of(entry: Entry) -> Sample:
-    """Files are read afresh on every run: a modification time does not prove that one is unchanged."""
+def read_sample(entry: Entry) -> Sample:
+    """Hash an image file. Every run does this again, since a modification time does not prove a file unchanged."""
     data = read_file(entry.path)
-    return Sample(hashlib.sha256(data).hexdigest(), entry.label, entry.domain, entry.split, entry.path, is_deep(data))
+    sha256 = hashlib.sha256(data).hexdigest()
+    return Sample(sha256, entry.label, entry.domain, entry.split, entry.path, is_high_depth(data))
 
 
-def index(
+def build_dataset(
     name: str, entries: Sequence[Entry], survey: Survey, domains: Iterable[str] = (), classes: Collection[str] = ()
 ) -> Dataset:
-    """Every file that the survey finds ends in the data set's `samples`, `unreadable` or `left_out`."""
+    """Index the entries. Every file that the survey finds ends up in `samples`, `unreadable` or `left_out`."""
+    labels = {entry.label for entry in entries} - {""}
+    kept = (resolve_classes(classes, labels) or labels) | {""}
     problems = []
     groups: dict[tuple[str, str], list[Sample]] = defaultdict(list)
-    for entry in of_classes(entries, classes):
+    for entry in entries:
         try:
-            groups[entry.domain, entry.label].append(sample_of(entry))
+            if entry.label in kept:
+                groups[entry.domain, entry.label].append(read_sample(entry))
         except UnreadableImageError as error:
             problems.append(f"{entry.path}: {error}")
+
+    samples = []
     for (_, label), group in groups.items():
         held_out = _validation_digests({sample.sha256 for sample in group if not sample.split})
-        for i, sample in enumerate(group):
+        for sample in group:
             split = (sample.split or ("val" if sample.sha256 in held_out else "train")) if label else UNLABELLED
-            group[i] = sample if split == sample.split else replace(sample, split=split)
-    others = [entry.path for entry in entries if classes and entry.label and entry.label not in classes]
-    left_out = survey.left_out(entry.path for entry in entries)
-    problems += [f"{path}: {files.reason}" for files in left_out if files.reason in UNREADABLE for path in files.paths]
+            samples.append(sample if split == sample.split else replace(sample, split=split))
+
+    others = survey.left_out(entry.path for entry in entries)
+    problems += [f"{path}: {files.reason}" for files in others if files.reason in UNREADABLE for path in files.paths]
+    unused = FileGroup.of(UNUSED_CLASS, [entry.path for entry in entries if entry.label not in kept])
     return Dataset(
         name,
-        domains or sorted({entry.domain for entry in entries}),
-        chain.from_iterable(groups.values()),
+        tuple(domains or sorted({entry.domain for entry in entries})),
+        samples,
         unreadable=problems,
-        left_out=[*(files for files in left_out if files.reason not in UNREADABLE), *Files.of(OTHER_CLASS, others)],
-        unlabelled=Files.of(survey.unlabelled, [entry.path for entry in entries if not entry.label]),
+        left_out=(*(files for files in others if files.reason not in UNREADABLE), *unused),
+        unlabeled=FileGroup.of(survey.unlabeled_reason, [entry.path for entry in entries if not entry.label]),
     )
 
 
 def _validation_digests(digests: set[str]) -> set[str]:
-    """A tenth of a class, chosen by content: copies of an image stay on one side."""
+    """Choose a tenth of a class by content, so that duplicates of an image stay in one split."""
     count = max(int(VALIDATION_SHARE * len(digests) + 0.5), 1) if len(digests) > 1 else 0
     return set(sorted(digests, key=lambda sha256: hashlib.sha256(f"split:{sha256}".encode()).digest())[:count])

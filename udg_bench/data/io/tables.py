@@ -1,22 +1,28 @@
-"""A CSV file that lists images, however its editor saved it."""
+"""Text files that list images: CSV in any dialect, JSON Lines and plain lists."""
 
 import csv
+import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from udg_bench.config.schema import decode_file
 from udg_bench.data.images import SUFFIXES
 from udg_bench.data.io.folders import resolve
 from udg_bench.data.names import canonical
 from udg_bench.errors import UserError
 
-MAX_CSV_BYTES = 512 << 20
-HEADER_WITHIN = 30  # lines
+MAX_LIST_BYTES = 512 << 20
+MAX_HEADER_LINE = 30
 DELIMITERS = ",;\t|"
-# Each column, and the headings that people give it.
+# Each column, with the headings that it may have.
 COLUMNS = {
     "path": ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path"),
     "domain": ("domain",),
@@ -24,68 +30,70 @@ COLUMNS = {
     "split": ("split",),
 }
 Columns = Mapping[str, Sequence[str]]
-
-
-def lines_of(text: str) -> Iterator[str]:
-    """With their ends, and without a second copy of the text."""
-    return (match[0] for match in re.finditer(r".*\n|.+", text))
-
-
-def cells_of(line: str, delimiter: str) -> list[str]:
-    row = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
-    return [cell.strip() for cell in row]
-
-
-def plain_name(cell: str) -> str:
-    """Spreadsheets write the class 3 as 3.0, 3,0 or 03."""
-    number = re.fullmatch(r"0*(\d+)(?:[.,]0{1,2})?", cell)
-    return number[1] if number else canonical(cell)
+Rows = Iterator[tuple[int, dict[str, str]]]  # each row's line number, and its cells by column
 
 
 @dataclass(frozen=True)
-class CsvFile:
+class TextFile:
     path: Path
     text: str
+    encoding: str
+
+    @staticmethod
+    def read(path: Path, max_bytes: int = MAX_LIST_BYTES) -> "TextFile":
+        return TextFile(path, *decode_file(path, max_bytes))
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines with their ends, without copying the whole text."""
+        return (match[0] for match in re.finditer(r".*\n|.+", self.text))
+
+    def refuse_json(self, expected: str) -> None:
+        if self.text[:100].lstrip().startswith(("[", "{")):
+            for text in (next(filter(str.strip, self.lines())), self.text):  # JSON Lines, or one document
+                with suppress(ValueError, RecursionError):
+                    json.loads(text)
+                    raise UserError(f"{self.path} is JSON. Expected {expected}.")
+
+    def check_encoding(self, missing_paths: Iterable[str]) -> None:
+        """Blame the encoding for paths that were not found, since any but UTF-8 had to be guessed."""
+        suspects = (path for path in missing_paths if not path.isascii())
+        if self.encoding != "utf-8" and (example := next(suspects, None)):
+            raise UserError(
+                f"{self.path} is not UTF-8. Read as {self.encoding}, it names images that are not found, such as "
+                f"{example[:200]!r}. Save it as UTF-8."
+            )
+
+
+@dataclass(frozen=True)
+class CsvTable:
+    file: TextFile
     header_line: int
     delimiter: str
     headings: list[str]
-    positions: dict[str, int]  # of the columns that are wanted and present
+    columns: dict[str, int]  # the position of each known column that is present
 
     @staticmethod
-    def find(path: Path, text: str, required: Collection[str], columns: Columns = COLUMNS) -> "CsvFile | None":
-        """None if no line names the required columns. Titles and notes may come before the header."""
-        for number, line in enumerate(islice(lines_of(text), HEADER_WITHIN), 1):
+    def find(file: TextFile, required: Collection[str], columns: Columns = COLUMNS) -> "CsvTable | None":
+        """Find the header that has the required columns. Titles and notes may come before it."""
+        for number, line in enumerate(islice(file.lines(), MAX_HEADER_LINE), 1):
             for delimiter in DELIMITERS:
-                headings = [canonical(cell) for cell in cells_of(line, delimiter)]
+                headings = [canonical(cell) for cell in _cells(line, delimiter)]
                 if all(set(headings) & set(columns[column]) for column in required):
-                    return CsvFile(path, text, number, delimiter, headings, _positions(headings, columns, path))
+                    return CsvTable(file, number, delimiter, headings, _positions(headings, columns, file.path))
         return None
 
-    def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each row's line and its wanted cells, without blank rows, comments and repeats of the header."""
+    def rows(self) -> Rows:
+        """Yield the rows, without blank ones, comments and repeats of the header."""
         for line, row in self._records():
             row = [cell.strip() for cell in row]
             if not any(row) or (row[0].startswith("#") and not any(row[1:])) or self._is_header(row):
                 continue
             if any(row[len(self.headings) :]):
                 raise UserError(
-                    f"{self.path}, line {line} has more cells than the header. "
+                    f"{self.file.path}, line {line} has more cells than the header. "
                     f"Put a value that holds {self.delimiter!r} in quotes."
                 )
-            yield line, {column: row[i] if i < len(row) else "" for column, i in self.positions.items()}
-
-    def has_more_than(self, limit: int, column: str) -> bool:
-        """Whether a column has more different values than the limit. It is quick, and looks at no file."""
-        if self.text.count("\n") <= limit:
-            return False
-        position, values = self.positions[column], set()
-        for _, row in self._records():
-            value = row[position].strip() if position < len(row) and any(row[1:]) else ""
-            if value and ("." in value or not self._is_header(row)):
-                values.add(hash(value))
-                if len(values) > limit:
-                    return True
-        return False
+            yield line, {column: row[i] if i < len(row) else "" for column, i in self.columns.items()}
 
     def _is_header(self, row: list[str]) -> bool:
         return len(row) == len(self.headings) and all(
@@ -93,36 +101,77 @@ class CsvFile:
         )
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
-        taken: list[str] = []  # the lines of the record that is being read
+        current: list[str] = []  # the lines of the record being read
 
         def lines() -> Iterator[str]:
-            for text in islice(lines_of(self.text), self.header_line, None):
-                if taken and self._is_row(text):
+            for text in islice(self.file.lines(), self.header_line, None):
+                # A quoted note may span lines, but must not swallow a row.
+                if current and self._is_row(text):
                     raise UserError(
-                        f"{self.path}, line {line}: a quote opens here and takes in the rows below it. "
+                        f"{self.file.path}, line {line}: a quote opens here and takes in the rows below it. "
                         'Close it, or write it as "" inside a quoted cell.'
                     )
-                taken.append(text)
+                current.append(text)
                 yield text
 
         line = self.header_line + 1
         try:
             for row in csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=True):
                 yield line, row
-                line += len(taken)
-                taken.clear()
+                line += len(current)
+                current.clear()
         except csv.Error as error:
-            raise UserError(f"{self.path}, line {line}: {error}.") from None
+            raise UserError(f"{self.file.path}, line {line}: {error}.") from None
 
     def _is_row(self, line: str) -> bool:
-        """A note may run over several lines, but not over one that would list an image by itself."""
-        cells = cells_of(line, self.delimiter)
-        if "path" not in self.positions:
+        cells = _cells(line, self.delimiter)
+        if "path" not in self.columns:
             return len(cells) >= len(self.headings)
-        if len(cells) < min(len(self.positions), 2) or len(cells) <= self.positions["path"]:
+        if len(cells) < min(len(self.columns), 2) or len(cells) <= self.columns["path"]:
             return False
-        file = resolve(self.path.parent, cells[self.positions["path"]])
-        return file.suffix.lower() in SUFFIXES or os.path.isfile(file)  # noqa: PTH113 (any text must be safe to try)
+        image = resolve(self.file.path.parent, cells[self.columns["path"]])
+        return image.suffix.lower() in SUFFIXES or os.path.isfile(image)  # noqa: PTH113 (it never raises)
+
+
+@dataclass(frozen=True)
+class JsonLinesTable:
+    """One JSON object a line, whose keys are the headings. A missing key or `null` is an empty cell."""
+
+    file: TextFile
+
+    @cached_property
+    def columns(self) -> dict[str, str]:
+        """The key of each known column that is present."""
+        keys = list(dict.fromkeys(key for _, item in self._objects() for key in item))
+        positions = _positions([canonical(key) for key in keys], COLUMNS, self.file.path)
+        return {column: keys[position] for column, position in positions.items()}
+
+    def rows(self) -> Rows:
+        for line, item in self._objects():
+            cells = {}
+            for column, key in self.columns.items():
+                value = item.get(key)
+                if isinstance(value, list | dict):
+                    raise UserError(f"{self.file.path}, line {line}: {key} must be one string or number.")
+                cells[column] = "" if value is None else str(value).strip()
+            yield line, cells
+
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, text in enumerate(self.file.lines(), 1):
+            if not text.strip():
+                continue
+            try:
+                item = json.loads(text)
+            except (ValueError, RecursionError):
+                item = None
+            if not isinstance(item, dict):
+                raise UserError(f"{self.file.path}, line {line} is not a JSON object. Write one object a line.")
+            yield line, item
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    row = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in row]
 
 
 def _positions(headings: list[str], columns: Columns, path: Path) -> dict[str, int]:
@@ -136,3 +185,17 @@ def _positions(headings: list[str], columns: Columns, path: Path) -> dict[str, i
         if found:
             positions[column] = found[0]
     return positions
+
+
+def pair_classes(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Match class names with a list's labels one to one, taking the most frequent (name, label) pairs first.
+
+    A list may number its classes in any way, so only this pairing can be checked.
+    """
+    label_of: dict[str, str] = {}
+    taken: set[str] = set()
+    for (name, label), _ in Counter(pairs).most_common():
+        if name not in label_of and label not in taken:
+            label_of[name] = label
+            taken.add(label)
+    return label_of

@@ -44,6 +44,11 @@ RUN = ("run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--de
         (["--set=budget.steps=2", "--set=budget.epochs=2"], "not several"),
         (["--set=budget.steps=2", "--set=budget.steps=3"], "two values"),
         (["--set=budget.steps"], "key=value"),
+        (["--set=budget.steps=1,2"], 'ablation.rows = { key = "budget.steps", values = [1, 2] }'),
+        (["--set=mix=mixup,none"], 'ablation.rows = { key = "method.mix", values = ["mixup", "none"] }'),
+        (["--evaluator=linear,knm"], "Did you mean 'knn'?"),
+        (["--init=scratch", "--init=imagenet", "--name=mine"], "one --init"),
+        (["--init=scratch", "--init=imagenet", "--set=backbone.init=scratch"], "disagree"),
         (["--set=optimizer.lr=1", "--method=no-pretrain"], "no effect"),
         (["--set=labels.split=val", "--protocol=demo-in-domain"], "must not fit on that split"),
         (["--fractions=0"], "above 0 and at most 100"),
@@ -51,7 +56,7 @@ RUN = ("run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--de
         (["--seeds=-1"], "whole number"),
         (["--device=cuda:99"], "CUDA devices"),
         (["--init=imagenet"], "has no ImageNet weights"),
-        (["--init=imagenet", "--backbone=vit_small_patch14_dinov2"], "are not ImageNet's"),
+        (["--init=imagenet", "--backbone=vit_small_patch14_dinov2"], "not trained on ImageNet"),
         (["--init=absent.pth"], "No weights at 'absent.pth'"),
         (["--missing"], "--results"),
         (["--results=a-file/out"], "Cannot write records"),
@@ -151,5 +156,5 @@ def test_the_plan_says_which_weights_were_taken_and_where_each_fact_comes_from(r
     lines = [line for line in run_tiny.stderr.splitlines() if line.startswith("weights")]
     assert "state/_orig_mod.net" in lines[0]
     assert [line.split()[1] for line in lines[1:]] == ["heads:", "pooling:", "normalization:", "image"]
-    assert "mean 0.4 and deviation 0.2 (from the settings)" in lines[3]
+    assert "mean 0.4, std 0.2 (from the settings)" in lines[3]
     assert "Warning" not in run_tiny.stderr

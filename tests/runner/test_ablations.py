@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -54,6 +55,31 @@ def test_at_the_paper_preset_ablations_take_vit_tiny_and_100_epochs(records, mon
     assert {(r["backbone"], r["settings"]["budget"]["epochs"], r["target"]) for r in planned} == {
         ("deit_tiny_patch16_224.fb_in1k", 100, "photo")
     }
+
+
+def test_an_ablation_adds_one_control_and_its_progress_lines_name_each_value(cli, records):
+    protocol = on_the_demo("mixing")
+    printed = cli(*SMOKE, protocol, "--results=r")
+    assert "dimae (method.mix=cp-stylecut)" in printed.stderr
+    assert "add no-pretrain" not in printed.stdout.lower()
+    kept = [json.loads(path.read_text()) for path in Path("r").rglob("*.json")]
+    (control,) = [record for record in kept if record["method"] == "no-pretrain"]
+    marked = {r["variant"]["method.mix"]: r["ablation"]["is_default"] for r in kept if r is not control}
+    assert marked == {"style-transfer": False, "cp-stylemix": True, "cp-stylecut": False}
+    (plain,) = records("--method=no-pretrain", "--targets=neon", "--fractions=100", "--evaluator=linear")
+    assert (control["ablation"], control["variant"], control["hits"]) == (None, {}, plain["hits"])
+    assert records(protocol, "--method=no-pretrain")[0]["id"] == control["id"]
+    assert len(records(protocol, "--method=dimae,no-pretrain")) == 4
+
+
+def test_the_control_follows_only_the_ablated_settings_that_affect_it(records):
+    Path("mine.toml").write_text(
+        'dataset = "demo"\ntargets = ["neon"]\nfractions = [5]\n'
+        'ablation.rows = { key = "budget.steps", values = [1, 2] }\n'
+        'ablation.columns = { key = "backbone.pooling", values = ["mean", "token"] }\n'
+    )
+    controls = records("--protocol=mine.toml", "--method=no-pretrain")
+    assert [record["variant"] for record in controls] == [{"backbone.pooling": "mean"}, {"backbone.pooling": "token"}]
 
 
 def test_a_shared_decoder_learns_from_every_domain():

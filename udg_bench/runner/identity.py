@@ -116,6 +116,10 @@ def _is_pinned(file: Path) -> bool:
     return file.parent in _PINNED_FOLDERS and file.name != "__init__.py"
 
 
+def _is_checked(file: Path) -> bool:
+    return _is_pinned(file) or file in _ALSO_CHECKED_FOR_PATCHES
+
+
 def source_files(cls: type) -> set[Path]:
     """Return the files of a class and its bases, and those that they import, except libraries."""
     waiting, roots, packages = [], [], []
@@ -137,7 +141,7 @@ def source_files(cls: type) -> set[Path]:
         file = waiting.pop()
         if file in files:
             continue
-        if _is_pinned(file) or file in _ALSO_CHECKED_FOR_PATCHES:
+        if _is_checked(file):
             files.add(file)
             waiting += _built_in_imports(file, file.read_bytes())
         elif not is_installed(file) or any(map(file.is_relative_to, packages)):
@@ -148,17 +152,21 @@ def source_files(cls: type) -> set[Path]:
 
 @lru_cache(maxsize=256)
 def _built_in_imports(file: Path, source: bytes) -> list[Path]:
-    return list(set(_imported_files(file, [])))
+    return list(filter(_is_checked, set(_imported_files(file, []))))
 
 
 def _imported_files(file: Path, search_path: list[Path]) -> Iterator[Path]:
     """Yield every file that an import in `file` may run, including imports inside functions."""
     for level, name in _imports(file.read_bytes()):
         parts = [part for part in name.split(".") if part]
-        module = None if level else sys.modules.get(parts[0])
+        module = sys.modules.get(parts[0])
         loaded_from = [*getattr(module, "__path__", ()), source_file(module)]
         folders = [Path(path).parent for path in loaded_from if path and Path(path).stem == parts[0]]
-        for folder in file.parents[level - 1 : level] if level else [*folders, *search_path]:
+        if level:
+            folders = list(file.parents[level - 1 : level])
+        elif parts[0] != "udg_bench":
+            folders += search_path  # the module may not be loaded yet, or another plugin's may have its name
+        for folder in folders:
             candidates = [folder / "__init__.py"] if level else []
             for count in range(1, len(parts) + 1):
                 path = folder.joinpath(*parts[:count])

@@ -266,7 +266,7 @@ class Rows:
                 else:
                     rows.append(self._placed(row, recipe, weights, point, varied))
         unused = sorted(overrides.keys() - {*(key for row in rows for key in row.overridden), *COLUMN_KEYS})
-        if unused:
+        if unused and not self._spec.verbatim:
             raise UserError(f"{unused[0]} has no effect on {', '.join(row.name for row in rows) or 'any method'}.")
         needs_control = point.place or (weights.imported and self._presets and self._presets[-1].control)
         if self._control and needs_control and any(row.pretrains for row in rows):

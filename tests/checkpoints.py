@@ -10,16 +10,16 @@ from udg_bench.weights.loading import load_pretrained
 from udg_bench.weights.metadata import Wish
 
 TINY = "vit_w32_d2_h2_p8"
-FACTS = {"pooling": "token", "normalization": "imagenet"}  # that a bare checkpoint of `tiny_vit` does not show
-FACT_FLAGS = ("--set=backbone.pooling=token", "--set=backbone.normalization=imagenet")
+BARE_SETTINGS = {"pooling": "token", "normalization": "imagenet"}  # needed to load a bare checkpoint of `tiny_vit`
+BARE_FLAGS = ("--set=backbone.pooling=token", "--set=backbone.normalization=imagenet")
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-NORMALISED = (IMAGES - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(
+NORMALIZED = (IMAGES - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(
     3, 1, 1
 )
 
 
-def shaken(model):
-    """No tensor keeps its initial value, so none can be missed unnoticed."""
+def perturbed(model):
+    """Add noise to every tensor, so that one that is not loaded changes the features."""
     torch.manual_seed(0)
     for value in model.state_dict().values():
         if value.is_floating_point():
@@ -29,7 +29,7 @@ def shaken(model):
 
 def tiny_vit(**changes):
     arguments = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 8, "img_size": 32, "num_classes": 0}
-    return shaken(timm.create_model("vit_tiny_patch16_224", **arguments | changes))
+    return perturbed(timm.create_model("vit_tiny_patch16_224", **arguments | changes))
 
 
 def under(prefix, state):
@@ -51,9 +51,9 @@ def load(*arguments, **settings):
 
 
 def saved(content, name=TINY, part="", **settings):
-    """With the facts of `tiny_vit` stated, unless the settings say otherwise."""
+    """Save a bare checkpoint and load it, by default with the settings of `tiny_vit`."""
     torch.save(content, "weights.pth")
-    usual = FACTS if "vit" in name else {"normalization": "imagenet"}
+    usual = BARE_SETTINGS if "vit" in name else {"normalization": "imagenet"}
     return imported(f"weights.pth{part}", name, **usual | settings)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from checkpoints import assert_features, from_hub, imported, shaken
+from checkpoints import assert_features, from_hub, imported, perturbed
 from helpers import make_method, refused
 from safetensors.torch import load_file, save_file
 from torchvision.transforms.functional import normalize
@@ -31,14 +31,14 @@ SIZES = {
 
 def saved_mae(folder="model", **changes):
     torch.manual_seed(0)
-    model = shaken(transformers.ViTMAEForPreTraining(transformers.ViTMAEConfig(**SIZES | changes)))
+    model = perturbed(transformers.ViTMAEForPreTraining(transformers.ViTMAEConfig(**SIZES | changes)))
     model.save_pretrained(folder)
     statistics = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.3, 0.4, 0.5]}
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}, **statistics).save_pretrained(folder)
     return model
 
 
-def normalised(images, folder):
+def normalized(images, folder):
     processor = transformers.AutoImageProcessor.from_pretrained(folder)
     return normalize(images, list(processor.image_mean), list(processor.image_std))
 
@@ -46,7 +46,7 @@ def normalised(images, folder):
 def their_loss(model, batch, folder="model"):
     """On the batch's first view and under its mask."""
     ranks = torch.cat([batch.extras["visible"], batch.extras["masked"]], dim=1).argsort(dim=1)
-    return model(normalised(batch.views[0], folder), noise=ranks.float()).loss
+    return model(normalized(batch.views[0], folder), noise=ranks.float()).loss
 
 
 def test_from_the_real_weights_the_loss_and_the_features_are_transformers():
@@ -58,7 +58,7 @@ def test_from_the_real_weights_the_loss_and_the_features_are_transformers():
         assert method.loss(batch).item() == pytest.approx(their_loss(theirs, batch, folder).item(), rel=1e-5)
         theirs.config.mask_ratio = 0.0
         image = batch.views[0][:1]
-        assert_features(method.embed(image), theirs.vit(normalised(image, folder)).last_hidden_state[:, 0], 1e-4)
+        assert_features(method.embed(image), theirs.vit(normalized(image, folder)).last_hidden_state[:, 0], 1e-4)
 
 
 @pytest.mark.parametrize("norm_pix_loss", [False, True])
@@ -117,7 +117,7 @@ def test_at_another_image_size_the_positions_are_resampled_as_the_encoders_are()
 
 
 @pytest.mark.parametrize("fault", ["activation", "one more tensor", "missing tensor", "part"])
-def test_a_decoder_that_ours_cannot_be_is_left_aside_by_name(fault):
+def test_a_decoder_that_ours_cannot_be_is_ignored_by_name(fault):
     saved_mae(hidden_act="quick_gelu" if fault == "activation" else "gelu")
     tensors = load_file("model/model.safetensors")
     if fault == "one more tensor":

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from checkpoints import IMAGES, NORMALISED, assert_features, imported, load, saved, shaken, under
+from checkpoints import IMAGES, NORMALIZED, assert_features, imported, load, perturbed, saved, under
 from safetensors.torch import save_file
 
 from udg_bench.config.settings import Backbone
@@ -37,7 +37,7 @@ def small_swin(monkeypatch):
     ],
 )
 def test_a_timm_model_keeps_its_features_through_import_and_saving(name, width, pooling, layer):
-    model = shaken(timm.create_model(name, num_classes=3, **{"img_size": 32} if "convit" in name else {}))
+    model = perturbed(timm.create_model(name, num_classes=3, **{"img_size": 32} if "convit" in name else {}))
     timm.models._hub.save_for_hf(model, "model", safe_serialization=True)
     config = model.pretrained_cfg
     pixels = (IMAGES - torch.tensor(config["mean"]).view(3, 1, 1)) / torch.tensor(config["std"]).view(3, 1, 1)
@@ -50,12 +50,12 @@ def test_a_timm_model_keeps_its_features_through_import_and_saving(name, width, 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:timm.layers.interpolate")
 def test_a_swins_tables_are_resized_as_timm_resizes_them(small_swin):
-    save_file(shaken(timm.create_model(SWIN)).state_dict(), "swin.safetensors")
+    save_file(perturbed(timm.create_model(SWIN)).state_dict(), "swin.safetensors")
     theirs = timm.create_model(
         SWIN, pretrained=True, pretrained_cfg_overlay={"file": "swin.safetensors"}, img_size=32, num_classes=0
     )
     found = imported("swin.safetensors", SWIN, normalization="imagenet")
-    assert_features(found.encoder.embed(IMAGES), theirs.eval()(NORMALISED))
+    assert_features(found.encoder.embed(IMAGES), theirs.eval()(NORMALIZED))
     with pytest.raises(UserError, match="built for one image size, 32"):
         found.encoder(IMAGES[..., :16, :16])
     with pytest.raises(UserError, match=r"patch_embed\.proj\.weight is \(8, 3, 2, 2\)"):
@@ -65,10 +65,10 @@ def test_a_swins_tables_are_resized_as_timm_resizes_them(small_swin):
 def test_another_librarys_names_are_converted_by_timm():
     from torchvision.models import regnet_x_400mf
 
-    model = shaken(regnet_x_400mf())
+    model = perturbed(regnet_x_400mf())
     found = saved({"state_dict": under("net.", model.state_dict())}, "regnetx_004_tv")
     model.fc = torch.nn.Identity()
-    assert_features(found.encoder.embed(IMAGES), model(NORMALISED))
+    assert_features(found.encoder.embed(IMAGES), model(NORMALIZED))
 
 
 def test_a_model_with_shared_layers_is_saved_and_loaded():
@@ -81,12 +81,12 @@ def test_a_model_with_shared_layers_is_saved_and_loaded():
 def test_a_model_that_caches_in_evaluation_mode_follows_its_weights():
     encoder = scratch("test_convnext")
     levit = timm.create_model("levit_128s", img_size=32, num_classes=0, depth=(1, 1, 1))
-    encoder.backbone = shaken(levit)
+    encoder.backbone = perturbed(levit)
     encoder.embed(IMAGES)
     for name, value in levit.state_dict().items():
         if "attention_biases" in name:
             value.normal_(std=10)
-    assert_features(encoder.embed(IMAGES), levit.train().eval()(NORMALISED), 1e-7)
+    assert_features(encoder.embed(IMAGES), levit.train().eval()(NORMALIZED), 1e-7)
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,9 @@ def test_pil_images_give_the_features_of_their_files():
     turned[0x112] = 6
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 56, 4), dtype=np.uint8))
     picture.save("clear.png")
-    picture.convert("L").save("grey.png")
+    picture.convert("L").save("gray.png")
     picture.convert("RGB").save("turned.jpg", exif=turned)
-    files = [Path("clear.png"), Path("grey.png"), Path("turned.jpg")]
+    files = [Path("clear.png"), Path("gray.png"), Path("turned.jpg")]
     expected = encoder.embed(torch.from_numpy(np.stack([sizes[0] for sizes in decode_files(files, [32], [])])))
     torch.testing.assert_close(encoder.embed([Image.open(file) for file in files]), expected)
     torch.testing.assert_close(encoder.embed(picture), expected[:1])

@@ -13,7 +13,7 @@ import udg_bench
 GENTLE = {"optimizer.heads_first": 0.4, "optimizer.encoder_rate": 0.1}
 
 
-def test_it_equals_two_plain_optimisers_on_their_own_schedules():
+def test_it_equals_two_plain_optimizers_on_their_own_schedules():
     overrides = GENTLE | {"optimizer.warmup": 0, "optimizer.weight_decay": 0}
     (method, sources), (plain, _) = (make_method("mae", steps=5, overrides=overrides) for _ in range(2))
     method.pretrain(sources)

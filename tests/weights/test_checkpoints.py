@@ -12,16 +12,16 @@ import pytest
 import timm
 import torch
 from checkpoints import (
-    FACT_FLAGS,
-    FACTS,
+    BARE_FLAGS,
+    BARE_SETTINGS,
     IMAGES,
-    NORMALISED,
+    NORMALIZED,
     TINY,
     assert_features,
     imported,
     load,
+    perturbed,
     saved,
-    shaken,
     tiny_vit,
     under,
     zeros,
@@ -94,13 +94,13 @@ LAYOUTS = {
 def test_each_layout_gives_the_saved_models_features(layout):
     model = tiny_vit()
     found = saved(LAYOUTS[layout](model.state_dict()))
-    assert_features(found.encoder.embed(IMAGES), model(NORMALISED))
+    assert_features(found.encoder.embed(IMAGES), model(NORMALIZED))
 
 
 @pytest.mark.parametrize("name", [TINY, "test_resnet", "test_convnext"])
 def test_any_containers_prefixes_and_heads_give_the_same_features(name):
-    model = tiny_vit() if name == TINY else shaken(timm.create_model(name, num_classes=0))
-    expected, draw = model(NORMALISED), random.Random(0)
+    model = tiny_vit() if name == TINY else perturbed(timm.create_model(name, num_classes=0))
+    expected, draw = model(NORMALIZED), random.Random(0)
 
     def word():
         made_up = "".join(draw.choices("xyzé -", k=4))
@@ -124,7 +124,7 @@ def test_any_containers_prefixes_and_heads_give_the_same_features(name):
         assert_features(saved(content, name).encoder.embed(IMAGES), expected)
 
 
-def test_two_networks_that_no_convention_ranks_are_both_named_and_either_can_be_chosen():
+def test_two_networks_that_no_layout_ranks_are_both_named_and_either_can_be_chosen():
     first = tiny_vit().state_dict()
     second = first | {"cls_token": first["cls_token"] + 1}
     content = {"nets": under("left.", first) | under("right side.", second)}
@@ -133,13 +133,13 @@ def test_two_networks_that_no_convention_ranks_are_both_named_and_either_can_be_
     options = [shlex.split(line)[1] for line in str(error.value).splitlines()[2:]]
     assert options == ["weights.pth#nets/left", "weights.pth#nets/right side"]
     for option, state in zip([*options, "weights.pth#left"], (first, second, first), strict=True):
-        found = imported(option, **FACTS)
+        found = imported(option, **BARE_SETTINGS)
         assert torch.equal(found.encoder.backbone.cls_token, state["cls_token"])
         assert found.label.startswith(f"file:{option}@")
     with pytest.raises(UserError, match=r"(?s)No part 'middle'.*#nets/left"):
         imported("weights.pth#middle")
     torch.save(first, "run#1.pth")
-    assert imported("run#1.pth", **FACTS).label.startswith("file:run#1.pth@")
+    assert imported("run#1.pth", **BARE_SETTINGS).label.startswith("file:run#1.pth@")
 
 
 def test_the_notes_say_which_part_was_taken_and_why():
@@ -150,7 +150,7 @@ def test_the_notes_say_which_part_was_taken_and_why():
     assert "ignored: projection_head, prototypes" in saved(LAYOUTS["swav"](state)).notes[0]
 
 
-STRANGERS = {
+UNKNOWN_TENSORS = {
     "lora": lambda s: under("backbone.", s) | {"lora.0.qkv.proj.weight": X},
     "LoRA_proj": lambda s: under("backbone.", s) | {"LoRA_proj.weight": X},
     "adapter": lambda s: s | {"adapter.fc.weight": X},
@@ -165,17 +165,17 @@ STRANGERS = {
 }
 
 
-@pytest.mark.parametrize("name", STRANGERS)
+@pytest.mark.parametrize("name", UNKNOWN_TENSORS)
 def test_any_other_tensor_stops_the_run_until_the_part_is_named(name):
     model = tiny_vit()
     with pytest.raises(UserError, match=f"tensors under {name}\\.") as error:
-        saved(STRANGERS[name](model.state_dict()))
+        saved(UNKNOWN_TENSORS[name](model.state_dict()))
     _, init = shlex.split(str(error.value).splitlines()[-1])
-    assert_features(load(init, **FACTS).embed(IMAGES), model(NORMALISED))
+    assert_features(load(init, **BARE_SETTINGS).embed(IMAGES), model(NORMALIZED))
 
 
 @pytest.mark.parametrize("names", [("model", "model_ema"), ("model", "swa"), ("student", "ema"), ("a", "b")])
-def test_a_second_network_that_no_convention_decides_is_never_passed_over(names):
+def test_a_second_network_that_no_layout_decides_is_never_passed_over(names):
     state = tiny_vit().state_dict()
     with pytest.raises(
         UserError, match=r"(?s)2 different networks" + "".join(f".*#{n}'" for n in sorted(names, key=len))
@@ -183,7 +183,7 @@ def test_a_second_network_that_no_convention_decides_is_never_passed_over(names)
         saved(dict(zip(names, (state, zeros(state)), strict=True)))
 
 
-def test_the_state_of_a_training_is_named_and_left():
+def test_the_training_state_is_named_and_ignored():
     model = tiny_vit(num_classes=3)
     optimizer = torch.optim.AdamW(model.parameters())
     model(IMAGES).sum().backward()
@@ -211,11 +211,11 @@ def test_a_container_that_holds_itself_is_refused(monkeypatch):
 def test_resnets_from_torchvision(layout):
     from torchvision.models import resnet18
 
-    model = shaken(resnet18())
+    model = perturbed(resnet18())
     model.fc = torch.nn.Identity()
     numbered = {"state_dict": under("backbone.", torch.nn.Sequential(*list(model.children())[:-1]).state_dict())}
     torch.save(numbered if layout == "numbered" else LAYOUTS[layout](model.state_dict()), "weights.ckpt")
-    assert_features(load("weights.ckpt", "resnet18", normalization="imagenet").embed(IMAGES), model(NORMALISED))
+    assert_features(load("weights.ckpt", "resnet18", normalization="imagenet").embed(IMAGES), model(NORMALIZED))
     with pytest.raises(UserError, match="Name their architecture with --backbone"):
         load("weights.ckpt")
 
@@ -223,7 +223,7 @@ def test_resnets_from_torchvision(layout):
 def test_a_fine_tuned_mae_keeps_its_pooling_and_norm():
     model = tiny_vit(global_pool="avg")
     torch.save({"model": model.state_dict()}, "weights.pth")
-    assert_features(load("weights.pth", normalization="imagenet").embed(IMAGES), model(NORMALISED))
+    assert_features(load("weights.pth", normalization="imagenet").embed(IMAGES), model(NORMALIZED))
 
 
 def test_mean_pooling_uses_the_pretrained_final_norm():
@@ -231,7 +231,7 @@ def test_mean_pooling_uses_the_pretrained_final_norm():
     save_file(model.state_dict(), "weights.safetensors")
     assert_features(
         load("weights.safetensors", pooling="mean", normalization="imagenet").embed(IMAGES),
-        model.forward_features(NORMALISED)[:, 1:].mean(1),
+        model.forward_features(NORMALIZED)[:, 1:].mean(1),
     )
 
 
@@ -289,9 +289,9 @@ def test_imported_weights_survive_a_methods_construction(name):
     model = tiny_vit()
     torch.save(model.state_dict(), "weights.pth")
     method, _ = make_method(
-        name, backbone=TINY, init="weights.pth", overrides={f"backbone.{k}": FACTS[k] for k in FACTS}
+        name, backbone=TINY, init="weights.pth", overrides={f"backbone.{k}": BARE_SETTINGS[k] for k in BARE_SETTINGS}
     )
-    assert_features(method.embed(IMAGES), model(NORMALISED))
+    assert_features(method.embed(IMAGES), model(NORMALIZED))
 
 
 def test_a_changed_weight_file_is_a_miss_and_its_path_is_not_recorded(records, tiny, tmp_path):
@@ -299,7 +299,7 @@ def test_a_changed_weight_file_is_a_miss_and_its_path_is_not_recorded(records, t
     for shift in (0, 1):
         state = tiny_vit().state_dict()
         torch.save(state | {"cls_token": state["cls_token"] * shift}, "weights.pth")
-        done += records(*cell, "--backbone", TINY, "--init", tmp_path / "weights.pth", *FACT_FLAGS)
+        done += records(*cell, "--backbone", TINY, "--init", tmp_path / "weights.pth", *BARE_FLAGS)
     assert all(done[0][key] != done[1][key] for key in ("init", "cell_id", "encoder_sha256"))
     assert done[0]["init"].startswith("file:weights.pth@")
     assert "/" not in json.dumps(done)

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import transformers
-from checkpoints import IMAGES, NORMALISED, assert_features, from_hub, imported, load, saved, shaken, under, zeros
+from checkpoints import IMAGES, NORMALIZED, assert_features, from_hub, imported, load, perturbed, saved, under, zeros
 from helpers import make_method
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
@@ -28,7 +28,7 @@ STATISTICS = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.3, 0.4, 0.5]}
 
 
 def timm_folder(name, **arguments):
-    model = shaken(timm.create_model(name, **arguments))
+    model = perturbed(timm.create_model(name, **arguments))
     save_for_hf(model, "model", model_args=arguments, safe_serialization=True)
     return model
 
@@ -98,7 +98,7 @@ def test_a_timm_configuration_cannot_reach_outside_its_folder():
 
 
 def transformers_folder(model, shard="1GB", **processor):
-    shaken(model).save_pretrained("model", max_shard_size=shard)
+    perturbed(model).save_pretrained("model", max_shard_size=shard)
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}, **STATISTICS | processor).save_pretrained("model")
     return model
 
@@ -267,13 +267,13 @@ def test_without_transformers_the_message_names_the_extra(monkeypatch):
 
 
 def test_a_transformers_vit_inside_another_module_needs_its_epsilon():
-    model = shaken(
+    model = perturbed(
         T.ViTModel(T.ViTConfig(**VIT | {"num_attention_heads": 2}, intermediate_size=128, layer_norm_eps=0.01))
     )
     content = {"state_dict": under("model.vit.", model.state_dict())}
     with pytest.raises(UserError, match=r"backbone\.norm_eps"):
         saved(content)
-    assert_features(saved(content, norm_eps=0.01).encoder.embed(IMAGES), class_token(model, NORMALISED), 1e-4)
+    assert_features(saved(content, norm_eps=0.01).encoder.embed(IMAGES), class_token(model, NORMALIZED), 1e-4)
 
 
 LARGE = (255 * torch.nn.functional.interpolate(IMAGES[:1], 224, mode="bilinear")).round() / 255

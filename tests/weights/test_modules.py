@@ -1,4 +1,4 @@
-"""A user's module is tried on a few images before it is scored, and is never changed."""
+"""A user's module is checked on a few images before it is scored, and is never changed."""
 
 import copy
 

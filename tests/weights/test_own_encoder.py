@@ -122,7 +122,7 @@ def test_a_faulty_file_of_features_is_refused(features, cli, tiny):
     refused(cli("evaluate", "features.npz", *arguments, "--evaluator=finetune"), "holds none")
 
 
-def test_a_row_of_an_image_that_is_not_in_the_data_set_is_ignored(features, on_tiny):
+def test_a_row_of_an_image_that_is_not_in_the_dataset_is_ignored(features, on_tiny):
     names, values = list(features), np.array(list(features.values()))
     np.savez("more.npz", features=np.vstack([values, np.nan * values[0], 0 * values[0]]), paths=[*names, "x/1", "x/2"])
     scores = [
@@ -146,7 +146,7 @@ def test_an_unusable_module_is_refused(on_tiny, model, options, words):
         udg_bench.evaluate(model, name="x", **RAW, **on_tiny, **options)
 
 
-def test_a_plug_in_evaluator_is_listed_set_cached_and_computed_again_after_an_edit(run_tiny, cli):
+def test_a_plugin_evaluator_is_listed_set_cached_and_computed_again_after_an_edit(run_tiny, cli):
     Path("centroid.py").write_text(CENTROID)
     listed = json.loads(cli("list", "evaluators", "--plugin=centroid.py", "--json").stdout)
     assert listed[-1] == {"name": "centroid", "description": "The nearest class mean.", "origin": "plugin"}

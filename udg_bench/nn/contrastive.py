@@ -156,7 +156,7 @@ def cross_view_entropy(targets: Tensor, logits: Tensor) -> Tensor:
 class Prototypes(nn.Module):
     """K-means prototypes within each domain, with PCL's concentrations (Li et al., ICLR 2021)."""
 
-    centres: Tensor  # (n_domains, count, width), normalized
+    centres: Tensor  # (n_domains, count, width), normalized; the spelling is a key in saved checkpoints
     temperatures: Tensor  # (n_domains, count): a looser cluster has a higher one
     assignments: Tensor  # (n_domains, images of the largest domain)
 

@@ -2,7 +2,6 @@ import copy
 import math
 
 import torch
-from lightly.models.utils import update_momentum
 from torch import Tensor, nn
 
 from udg_bench.errors import JobError
@@ -21,6 +20,8 @@ class MomentumCopy(nn.Module):
         return output
 
     def follow(self, *online: nn.Module, momentum: float) -> None:
+        from lightly.models.utils import update_momentum  # slow to import
+
         followed = nn.Sequential(*online)
         # lightly pairs the parameters by their order alone.
         if list(dict(followed.named_parameters())) != list(dict(self.network.named_parameters())):

@@ -273,12 +273,12 @@ def _has_word(pattern: str, name: str) -> bool:
 
 def _after_common_path(key: str, prefix: str) -> str:
     """Drop the leading components that `key` shares with `prefix`, and those that DDP and torch.compile add."""
-    own, other = (
+    tail, other = (
         [n for n in re.split(r"[./]", path) if n not in ("", "module", "_orig_mod")] for path in (key, prefix)
     )
-    while len(own) > 1 and other and own[0] == other[0]:
-        own, other = own[1:], other[1:]
-    return ".".join(own)
+    while len(tail) > 1 and other and tail[0] == other[0]:
+        tail, other = tail[1:], other[1:]
+    return ".".join(tail)
 
 
 def _root(key: str) -> str:

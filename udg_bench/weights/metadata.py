@@ -36,7 +36,7 @@ _IGNORED_ARGUMENTS = ("img_size", "in_chans", "num_classes", "drop_rate", "drop_
 
 @dataclass
 class ModelConfig:
-    """What the weights' files say about their model."""
+    """A model's properties, as its weight files give them."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)  # for timm.create_model

@@ -44,7 +44,7 @@ class Seen:
     def domain_like(self, name: str) -> str | None:
         """Return a pretraining domain with this name, from any dataset."""
         names = sorted(domain.partition("/")[2] for domain in self.domains)
-        return next((own for own in names if own.casefold() == name.casefold()), None)
+        return next((other for other in names if other.casefold() == name.casefold()), None)
 
     def has_images_of(self, shards: Sequence[Shard], cache: Cache, progress: Progress) -> bool:
         if not self.images.isdisjoint(_digests(shards)):

@@ -1,4 +1,4 @@
-"""What the tensors of a bare checkpoint do not show comes from the file or the user, and is never assumed."""
+"""Heads, pooling, normalization and image size come from the file or the user, and are never assumed."""
 
 import argparse
 import json
@@ -10,15 +10,15 @@ import pytest
 import timm
 import torch
 from checkpoints import (
-    FACTS,
+    BARE_SETTINGS,
     IMAGES,
-    NORMALISED,
+    NORMALIZED,
     TINY,
     assert_features,
     imported,
     load,
+    perturbed,
     saved,
-    shaken,
     tiny_vit,
     under,
     zeros,
@@ -45,15 +45,15 @@ def one_block(monkeypatch):
 
 
 def small(name=SMALL, size=32, **changes):
-    return shaken(timm.create_model(name, img_size=size, num_classes=0, **changes))
+    return perturbed(timm.create_model(name, img_size=size, num_classes=0, **changes))
 
 
 def asked_for(error):
-    """The first answer to each question of a refusal."""
+    """Return the first flags of each group in an error message."""
     return [word for line in re.findall(r":\n +(--.*)", error) for word in shlex.split(line)]
 
 
-def test_no_layout_tells_the_heads_pooling_or_normalisation_of_a_vit_small():
+def test_no_layout_tells_the_heads_pooling_or_normalization_of_a_vit_small():
     model = small(num_heads=12)
     state = model.state_dict()
     for content in (
@@ -66,7 +66,7 @@ def test_no_layout_tells_the_heads_pooling_or_normalisation_of_a_vit_small():
         torch.save(content, "weights.pth")
         with pytest.raises(UserError, match=r"(?s)heads=6.*heads=12.*pooling=token.*normalization=imagenet"):
             imported("weights.pth", SMALL)
-        assert_features(load("weights.pth", SMALL, heads=12, **FACTS).embed(IMAGES), model(NORMALISED))
+        assert_features(load("weights.pth", SMALL, heads=12, **BARE_SETTINGS).embed(IMAGES), model(NORMALIZED))
 
 
 @pytest.mark.parametrize("name", [SMALL, "resnet18"])
@@ -79,7 +79,7 @@ def test_one_message_lists_every_flag_and_the_run_with_them_can_be_repeated(cli,
     assert flags[:2] == ["--init", "weights.pth#model"]
     assert ", 48 px," in cli.verbatim(*run, *flags).stderr
 
-    # A record that states no facts, as a release that assumed them wrote it, still says how it ran.
+    # Older releases assumed these settings and did not record them. Such a record must still rerun.
     (path,) = Path("r").rglob("*.json")
     record = json.loads(path.read_text())
     record["settings"]["backbone"] |= {"heads": 0, "pooling": "auto", "normalization": "auto"}
@@ -87,7 +87,7 @@ def test_one_message_lists_every_flag_and_the_run_with_them_can_be_repeated(cli,
     assert "It agrees: the same score" in cli("rerun", path, f"--data={tiny}", "--init=weights.pth#model").stdout
 
 
-def test_any_mean_and_deviation_can_be_given():
+def test_any_mean_and_std_can_be_given():
     model, mean, std = tiny_vit(), (0.7, 0.5, 0.6), (0.1, 0.2, 0.3)
     found = saved(model.state_dict(), normalization="auto", mean=mean, std=std)
     assert_features(found.encoder.embed(IMAGES), model(Normalize(mean, std)(IMAGES)))
@@ -106,7 +106,7 @@ def test_any_mean_and_deviation_can_be_given():
 def test_weights_run_at_their_own_size_unless_the_user_sets_one(run_tiny, tiny, cli):
     torch.save(tiny_vit(img_size=48).state_dict(), "weights.pth")
     options = {"init": "weights.pth", "backbone": TINY, "results": "r"}
-    facts = {f"backbone.{key}": value for key, value in FACTS.items()}
+    facts = {f"backbone.{key}": value for key, value in BARE_SETTINGS.items()}
     Path("sized.toml").write_text("presets.smoke.backbone.image_size = 24")
     records = [
         *run_tiny(**options, overrides=facts),
@@ -135,8 +135,8 @@ def test_a_presets_size_is_for_its_own_weights():
 @pytest.mark.parametrize(
     ("arguments", "pixels", "built"),
     [
-        ({"model": f"{SMALL}.dino"}, NORMALISED, {}),
-        ({"model": f"hf-hub:timm/{SMALL}.dino"}, NORMALISED, {}),
+        ({"model": f"{SMALL}.dino"}, NORMALIZED, {}),
+        ({"model": f"hf-hub:timm/{SMALL}.dino"}, NORMALIZED, {}),
         ({"model": SMALL}, 2 * IMAGES - 1, {}),
         ({"model": f"{SMALL}.dino", "mean": [0.25], "std": (0.5, 0.5, 0.5)}, 2 * IMAGES - 0.5, {}),
         ({"model": SMALL, "model_kwargs": {"num_heads": 3}}, 2 * IMAGES - 1, {"num_heads": 3}),
@@ -164,6 +164,6 @@ def test_dinov2_with_registers_as_its_authors_save_it():
     state = dict(model.state_dict())
     state["register_tokens"], state["mask_token"] = state.pop("reg_token"), position[0]
     state |= {"cls_token": state["cls_token"] - position, "pos_embed": torch.cat([position, state["pos_embed"]], 1)}
-    assert_features(saved(state, name, size=28).encoder.embed(images), model(NORMALISED[..., :28, :28]))
+    assert_features(saved(state, name, size=28).encoder.embed(images), model(NORMALIZED[..., :28, :28]))
     with pytest.raises(UserError, match=r"first: register_tokens.*--backbone"):
         imported("weights.pth", "vit_small_patch14_dinov2", size=28)

@@ -17,7 +17,7 @@ from tiny import write_tiny
 
 import udg_bench
 from udg_bench.cli import main
-from udg_bench.config import loaded, plugins
+from udg_bench.config import plugins
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.copies import thumbnails
 from udg_bench.data.datasets import DATASETS, domainnet
@@ -52,7 +52,6 @@ def isolated(tmp_path, monkeypatch, redefine):
     monkeypatch.setattr(domainnet, "LISTS", replace(domainnet.LISTS, sources=()))
     monkeypatch.setattr(plugins, "REGISTERED", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
-    loaded.DIGESTED.clear()  # or a file that another test edited would have this one's imports forgotten
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ def make_method(
     name, n_domains=3, per_domain=2, steps=3, seed=0, device=CPU, preset="smoke", overrides=None, images=5, **request
 ):
     """A method as a run would build it, and sources of smooth noise for it."""
-    asked = RunSpec((name,), "", overrides=overrides or {}, **request)
+    asked = RunSpec.of(methods=name, overrides=overrides, **request)
     init, (row,) = Rows(asked, lookup.preset_chain(preset), Progress()).resolve()
     size, generator = row.settings.backbone.decoded_size, torch.Generator().manual_seed(1)
     coarse = [torch.rand(images + domain, 3, 6, 6, generator=generator) for domain in range(n_domains)]

@@ -1,8 +1,8 @@
-"""Make the records in results/runs the reference, and write the pages' tables and the picture from them.
+"""Write the tables of the README and of the pages in results/ from the records in results/runs.
 
     python results/excerpts.py [--check]
 
-A table stands between `<!-- table NAME -->` and `<!-- end -->`, so that no figure is copied by hand.
+A table stands between `<!-- table NAME -->` and `<!-- end -->`, so that no number is copied by hand.
 """
 
 import re
@@ -10,19 +10,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import picture
 from page_tables import TABLES
-from queries import HERE, RECORDS, best_first, gains, label
-
-from udg_bench.report.reference import FILE, reference_text
+from queries import HERE
 
 PAGES = (HERE.parent / "README.md", HERE / "findings.md", HERE / "outside-numbers.md")
-PICTURE = HERE / "pacs-cross.png"
-
-
-def pictured(fraction: float) -> dict[str, list[float]]:
-    own = gains(fraction)
-    return {label(method).replace("`", ""): own[method] for method in best_first() if method != "no-pretrain"}
 
 
 def markdown(lines: Iterable[Sequence[str]]) -> str:
@@ -36,17 +27,12 @@ def refreshed(page: Path) -> str:
 
 
 def main(check: bool) -> None:
-    texts = {HERE / FILE: reference_text(record.id for record in RECORDS), **{page: refreshed(page) for page in PAGES}}
-    for path, text in texts.items():
-        if not path.exists() or path.read_text(encoding="utf-8") != text:
+    for page in PAGES:
+        text = refreshed(page)
+        if text != page.read_text(encoding="utf-8"):
             if check:
-                sys.exit(f"{path.name} is stale. Run: python results/excerpts.py")
-            path.write_text(text, encoding="utf-8")
-    shown = {f"Linear probe, {100 * fraction:g}% of labels": pictured(fraction) for fraction in (0.01, 1.0)}
-    if not picture.is_current(shown, PICTURE):
-        if check:
-            sys.exit(f"{PICTURE.name} is stale. Run: python results/excerpts.py")
-        picture.draw(shown, PICTURE)
+                sys.exit(f"{page.name} is stale. Run: python results/excerpts.py")
+            page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ Lines = Iterator[Sequence[str]]
 
 
 def by_fraction(method: str, preset: str) -> list[str]:
-    """Its scores, and then its number of seeds. Fine-tuned, `no-pretrain` is called `erm`."""
+    """Return a method's scores and its number of seeds. When fine-tuned, `no-pretrain` is called `erm`."""
     names = {"linear": method, "finetune": "erm" if method == "no-pretrain" else method}
     where = {"protocol": "pacs-cross", "preset": preset}
     places = [{**where, "name": names[e], "label_fraction": f, "evaluator": e} for f, e in PANELS]
@@ -53,7 +53,7 @@ def by_fraction(method: str, preset: str) -> list[str]:
 
 
 def probed(**where: str) -> list[str]:
-    """The linear probe's scores, and then their number of seeds."""
+    """Return the linear probe's scores and their number of seeds."""
     row = {"protocol": "pacs-cross", "name": "no-pretrain", "evaluator": "linear", **where}
     return [*(figure(**row, label_fraction=fraction) for fraction in FRACTIONS), seeds(row)]
 
@@ -62,11 +62,11 @@ def headline() -> Lines:
     yield "Encoder", *PERCENTS, "Seeds"
     for method in ("dimae", "mae", "simclr-v2"):
         yield f"{label(method)} at `small`", *by_fraction(method, "small")
-    yield "their initial weights, scored the same way", *by_fraction("no-pretrain", "small")
-    yield "their initial weights, frozen", *probed(preset="small")
+    yield "No pretraining (DeiT-Ti, 128 px)", *by_fraction("no-pretrain", "small")
+    yield "No pretraining (DeiT-Ti, 128 px), linear probe", *probed(preset="small")
     printed = (published(protocol="pacs-cross", name="DiMAE", label_fraction=f) for f in FRACTIONS)
     yield "DiMAE as published, not measured here", *printed, ""
-    yield "its likely initial weights, frozen", *probed(preset="paper", backbone=FROZEN["DeiT-S"])
+    yield "No pretraining (DeiT-S, 224 px), linear probe", *probed(preset="paper", backbone=FROZEN["DeiT-S"])
 
 
 def leads(preset: str, methods: Sequence[str]) -> Lines:
@@ -96,7 +96,7 @@ def table_4(preset: str, others: Sequence[str] = ()) -> Lines:
     ]
     for method in (*TABLE_4, *others):
         yield label(method), *by_fraction(method, preset)[:-1], *(panel.get(method, "") for panel in theirs)
-    yield "no pretraining", *by_fraction("no-pretrain", preset)[:-1], *[""] * 4
+    yield "No pretraining", *by_fraction("no-pretrain", preset)[:-1], *[""] * 4
     agreement = (
         spearmanr([ours[method]["mean"] for method in TABLE_4], [float(panel[method]) for method in TABLE_4])
         for ours, panel in zip((averages(*panel, preset) for panel in PANELS), theirs, strict=True)
@@ -121,7 +121,7 @@ def frozen() -> Lines:
 
 
 def equal_work() -> Lines:
-    """The probe's gain over no pretraining with seed 0, when each method gets the work of DiMAE's 300 steps."""
+    """The probe's gain over no pretraining with seed 0, when each method gets the compute of DiMAE's 300 steps."""
     yield "Method", "Steps", "Gain at 1%", "Gain at 5%"
     names = {"dimae": "dimae", "mae": "mae"}
     names |= {method: f"{method} [budget.tflop={DIMAE_TFLOP}]" for method in CONTRASTIVE}
@@ -173,12 +173,12 @@ def one_idea_changed(preset: str) -> dict[str, TableCell]:
     cells = dict(mixes.rows[0].cells)
     for row in ablated("decoders", preset).rows:
         cells[f"{row.name}, single decoder"] = row.cells["Single decoder"]
-    cells["no pretraining"] = mixes.control
+    cells["No pretraining"] = mixes.control
     return cells
 
 
 def beside_dimae(name: str, cells: dict[str, TableCell]) -> tuple[str, str]:
-    """The setting's accuracy, and its gap to DiMAE as the paper has it."""
+    """Return a setting's accuracy, and its difference from DiMAE's default."""
     if name not in cells:
         return ABSENT, ""
     accuracy = cells[name].summary.text()

@@ -1,4 +1,4 @@
-"""The leaderboard of the records in results/runs, and how `excerpts.py` looks figures up in it."""
+"""The leaderboard of the records in results/runs, and the queries that `page_tables.py` makes of it."""
 
 import json
 import sys
@@ -8,9 +8,9 @@ from typing import Any
 
 from udg_bench.report.compare import compare
 from udg_bench.report.formats import render
-from udg_bench.report.means import over_data_sets
+from udg_bench.report.means import over_datasets
 from udg_bench.report.published import add_published, all_published
-from udg_bench.report.stats import Interval, Summary, number
+from udg_bench.report.stats import Interval, Summary, number, span
 from udg_bench.report.table import Table, TableCell
 from udg_bench.report.tabulate import Tabulator
 from udg_bench.store.results import Results
@@ -30,7 +30,7 @@ add_published(BOARD, all_published([HERE]), ())
 
 
 def read_rows() -> list[Row]:
-    tables = json.loads(render([*BOARD, *over_data_sets(BOARD, AVERAGED, "")], "json"))["tables"]
+    tables = json.loads(render([*BOARD, *over_datasets(BOARD, AVERAGED, "")], "json"))["tables"]
     return [
         {**table, **panel, **group, **row}
         for table in tables
@@ -44,7 +44,7 @@ ROWS = read_rows()
 
 
 def measured(protocol: str, preset: str) -> Table:
-    """For what the leaderboard's JSON lacks: records, and paired differences."""
+    """Return a table itself, for what its JSON lacks: records and paired differences."""
     (table,) = (table for table in BOARD if (table.protocol, table.preset) == (protocol, preset))
     return table
 
@@ -61,7 +61,7 @@ def figure(column: str = "Avg.", absent: str = ABSENT, **wanted: Any) -> str:
         return absent
     cell = rows[0]["cells"][column]
     spread = cell["std"] or None  # with all labels, every seed of frozen weights is the same measurement
-    return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text(signed=column == "Gain"))
+    return str(cell.get("printed") or Summary(cell["mean"], spread, cell["n"]).text())
 
 
 def published(column: str = "Avg.", **wanted: Any) -> str:
@@ -79,7 +79,7 @@ def label(method: str) -> str:
 
 
 def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
-    """As `udg-bench compare A B` gives it, with the uncorrected interval if that covers the noise of seeds."""
+    """Return A minus B as `udg-bench compare --json` gives it, with the uncorrected 95% interval."""
     (comparison,) = (c for c in compare([table], a, b) if (c.label_fraction, c.evaluator) == panel)
     found = next((d for d in comparison.differences if d.column == table.main), None)
     if found is None:  # a seed lacks some target
@@ -88,42 +88,40 @@ def gap(table: Table, panel: tuple[float, str], a: str, b: str) -> str:
 
 
 def with_interval(difference: float, interval: Interval | None) -> str:
-    """Bold where the interval leaves out zero."""
+    """Format a difference, in bold if its interval excludes zero."""
     text = number(difference, signed=True)
     if interval is None:
         return text
     low, high = interval
-    return f"{text if low <= 0 <= high else f'**{text}**'} ± {(high - low) / 2:.1f}"
+    return f"{text if low <= 0 <= high else f'**{text}**'} {span(interval)}"
 
 
 def linear_cells(name: str, column: str, where: Row) -> list[TableCell]:
-    """A row's cell at each fraction."""
+    """Return a row's cell at each label fraction."""
     panels = [panel for panel in measured(**where).panels if panel.evaluator == "linear"]
     return [row.cells[column] for panel in panels for group in panel.groups for row in group.rows if row.name == name]
 
 
 def first_seed_gains(name: str, where: Row) -> list[str]:
-    """The probe's gain over no pretraining at each fraction, with seed 0."""
+    """Return the probe's gain over no pretraining at each label fraction, for seed 0."""
     return [number(cell.by_seed[0], signed=True) for cell in linear_cells(name, "Gain", where)]
 
 
 def averages(fraction: float, evaluator: str, preset: str) -> dict[str, Row]:
-    """The Avg. cell of each whole row of `pacs-cross`."""
+    """Return the Avg. cell of each complete row of `pacs-cross`."""
     rows = select(protocol="pacs-cross", preset=preset, label_fraction=fraction, evaluator=evaluator, complete=True)
     return {row["name"]: row["cells"]["Avg."] for row in rows}
 
 
-def gains(fraction: float) -> dict[str, list[float]]:
-    """Each method's linear score minus `no-pretrain`'s, seed by seed, since some seeds draw easier labels."""
-    scores = {method: cell["by_seed"] for method, cell in averages(fraction, "linear", "laptop").items()}
-    return {method: [own[seed] - scores["no-pretrain"][seed] for seed in own] for method, own in scores.items()}
-
-
-def mean_gains() -> dict[str, float]:
-    panels = [gains(fraction) for fraction in FRACTIONS]
-    return {method: fmean(fmean(panel[method]) for panel in panels) for method in panels[0]}
-
-
 def best_first() -> list[str]:
-    means = mean_gains()
-    return sorted(means, key=lambda method: -means[method])
+    """Return the methods at `laptop`, by their linear probe's mean gain over all label fractions."""
+    panels = [averages(fraction, "linear", "laptop") for fraction in FRACTIONS]
+
+    def mean_gain(method: str) -> float:
+        return fmean(
+            score - panel["no-pretrain"]["by_seed"][seed]
+            for panel in panels
+            for seed, score in panel[method]["by_seed"].items()
+        )
+
+    return sorted(panels[0], key=mean_gain, reverse=True)

@@ -1,4 +1,4 @@
-"""Records with chosen scores, made from the stored sample."""
+"""Synthetic records with chosen scores, built from the stored sample."""
 
 import copy
 import json
@@ -36,17 +36,17 @@ def record(method, target, correct, seed=0, total=100, fraction=0.05, domains=DO
     made |= {"method": method, "variant": {}, "protocol": "folder-cross", "dataset": "mine", "synthetic": False}
     made |= {"target": target, "sources": [d for d in domains if d != target], "seed": seed, "preset": "cpu"}
     made |= {"correct": correct, "total": total, "accuracy": 100 * correct / total, "label_fraction": fraction}
-    made |= {"evaluator": "linear", "encoder_id": digest([method, target, seed]), **changes}
+    made |= {"options": {}, "evaluator": "linear", "encoder_id": digest([method, target, seed]), **changes}
     return made | {"id": digest(made)}
 
 
 def row(method, scores, **changes):
-    """`scores` holds each seed's score, on every target."""
+    """Return a row's records. `scores` has one score for each seed, used for every target."""
     return [record(method, t, score, seed, **changes) for seed, score in enumerate(scores) for t in DOMAINS]
 
 
 def hit_row(method, right, **changes):
-    """`right` says which images were right, by target, seed and image."""
+    """Return a row's records. `right` is a boolean array of shape (targets, seeds, images)."""
     return [
         record(method, t, int(sum(own)), seed, len(own), **{"hits": pack(own), "test_sha256": t, **changes})
         for t, of_target in zip(DOMAINS, right, strict=True)
@@ -55,7 +55,7 @@ def hit_row(method, right, **changes):
 
 
 def drawn_row(method, right, **changes):
-    """As `hit_row`, by target, seed, draw of labels and image."""
+    """Like `hit_row`, with an array of shape (targets, seeds, label draws, images)."""
     made = hit_row(method, right[:, :, 0], **changes)
     for one, draws in zip(made, right.reshape(-1, *right.shape[2:]), strict=True):
         one["draws"] = [100 * int(hits.sum()) / len(hits) for hits in draws]
@@ -69,8 +69,13 @@ def with_work(tflop):
 
 
 def groups(tables):
-    """Of a leaderboard's JSON, each with its rows by name."""
+    """Return the groups of a leaderboard's JSON, each as a dict of rows by name."""
     return [{r["name"]: r for r in g["rows"]} for table in tables for panel in table["panels"] for g in panel["groups"]]
+
+
+def flat(result):
+    """Return a command's output on one line, undoing the terminal's wrapping."""
+    return " ".join(result.stdout.split())
 
 
 def save(*rows, folder="results"):

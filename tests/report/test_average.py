@@ -1,4 +1,4 @@
-"""`leaderboard --average`: one table over several data sets."""
+"""`leaderboard --average`: one table over several datasets."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ def means(rows, column):
     return {name: own["cells"].get(column, {}).get("mean") for name, own in rows.items()}
 
 
-def test_each_data_set_is_a_column_beside_the_mean_and_the_mean_rank(cli, board):
+def test_each_dataset_is_a_column_beside_the_mean_and_the_mean_rank(cli, board):
     scores = {"mae": ([90, 92], [20, 24]), "dimae": ([50, 52], [40, 40]), "no-pretrain": ([50, 52], [30, 32])}
     for name, (birds, cars) in scores.items():
         save(row(name, birds, **BIRDS), row(name, cars, **CARS, data_departure="it lacks a class"))
@@ -63,16 +63,16 @@ def test_a_rows_columns_keep_only_the_seeds_that_its_mean_has(board):
     assert "share no seed in: b." in str(table["notes"])
 
 
-def test_the_means_interval_covers_the_images_of_every_data_set(board):
+def test_the_means_interval_covers_the_images_of_every_dataset(board):
     right = np.tile(np.arange(100) < 50, (2, 2, 1))
-    for data_set in (BIRDS, CARS):
-        records = hit_row("a", right, **data_set)
+    for dataset in (BIRDS, CARS):
+        records = hit_row("a", right, **dataset)
         save([one | {"test_sha256": one["protocol"] + one["target"]} for one in records])
     cell = groups(board(BOTH))[0]["a"]["cells"]["Mean"]
     assert cell["high"] - 50 == pytest.approx(stats.norm.ppf(0.975) * 50 / np.sqrt(400))
 
 
-def test_the_printed_command_runs_a_row_on_the_data_set_that_it_lacks(cli, records, board, tiny, monkeypatch):
+def test_the_printed_command_runs_a_row_on_the_dataset_that_it_lacks(cli, records, board, tiny, monkeypatch):
     monkeypatch.setenv("UDG_BENCH_DATA", str(tiny))
     Path("inked.toml").write_text('targets = ["ink"]')
     Path("lit.toml").write_text('targets = ["neon"]')

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from boards import DOMAINS, groups, hit_row, record, row, save
+from boards import DOMAINS, SAMPLE, flat, groups, hit_row, record, row, save
 from helpers import refused
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,7 +47,7 @@ def test_image_noise_is_that_of_resampling_the_images(amounts):
             scorings.append(Scoring(f"target of {images}", images, seed, weight / amounts, *bits))
     noise = ImageNoise.of(scorings, seeds=3)
     assert noise.total == pytest.approx(drawn.var(), rel=0.03)
-    assert noise.lasting == pytest.approx(shared)
+    assert noise.shared == pytest.approx(shared)
 
 
 def test_an_interval_holds_only_what_can_be_true(board):
@@ -76,7 +76,7 @@ def test_images_are_paired_only_where_records_say_which_were_right(cli):
     )
     assert "More seeds would not settle it" in found["b"]["conclusion"]
     assert paired["seeds_to_settle"] is None
-    assert once["verdict"] == "cannot tell from one seed"
+    assert once["verdict"] == "untested"
 
 
 def test_the_seeds_that_compare_asks_for_settle_the_gap_four_times_in_five():
@@ -93,14 +93,14 @@ def test_only_the_best_is_bold_and_signs_say_who_is_not_beaten(cli, board):
     assert tied == {"best": True, "near": True, "far": False, "once": None}
     assert table["comparisons"] == 4 * 6
     assert stats.ttest_1samp([1, 2, 3, 1, 4], 0).pvalue < 0.04  # alone, the gap to `near` would count
-    assert "cannot tell best from near." in table["panels"][0]["headline"]
+    assert "best leads with 82.0% but is not significantly ahead of near with 79.8%." in table["panels"][0]["headline"]
     lines = [line.split(" | ") for line in cli("leaderboard", "--format=md").stdout.splitlines() if "|" in line]
     averages = [line[lines[0].index("Avg.")] for line in lines[2:]]
     assert averages == ["**82.0 ± 1.6**", "79.8 ± 1.5 \\~", "22.2 ± 1.9", "5.0 ?"]
-    assert "The lead is beyond noise" in cli("leaderboard", "--rows=best,far").stdout
+    assert "82.0%, significantly ahead of far" in flat(cli("leaderboard", "--rows=best,far"))
     text = cli("leaderboard", "--rows=best,once", "--format=md").stdout
-    assert "no score is known to be beaten" in text
-    assert "One seed cannot speak for seed noise" in text
+    assert "A significance test needs two shared seeds" in text
+    assert "these seeds cannot test its lead over once" in text
 
 
 @pytest.mark.parametrize(("score", "seeds"), [(5, [0]), (79, [0]), (5, [2, 7]), (79, [7, 8])])
@@ -109,7 +109,7 @@ def test_a_row_that_cannot_be_tested_is_neither_bold_nor_called_worse(cli, score
     save([record for record in row("few", [score] * 9) if record["seed"] in seeds])
     text = cli("leaderboard", "--format=md").stdout
     assert {line.split()[1] for line in text.splitlines() if line.startswith("|") and "**" in line} == {"best"}
-    assert "too few seeds to test the lead over few." in text
+    assert "these seeds cannot test its lead over few" in text
     assert f"{score}.0{' ± 0.0' if len(seeds) > 1 else ''} ? |" in text
     assert "?" not in cli("leaderboard", "--rows=best,far", "--format=md").stdout
 
@@ -117,15 +117,26 @@ def test_a_row_that_cannot_be_tested_is_neither_bold_nor_called_worse(cli, score
 @pytest.mark.parametrize(
     ("control", "ending"),
     [
-        ([20, 23, 21], "with 21.3%."),
-        ([78, 81, 77], ", but cannot be told from no pretraining."),
-        ([20], ", but one seed cannot tell it from no pretraining."),
+        ([20, 23, 21], "+59.7 [+58.2, +61.1]: significant."),
+        ([78, 81, 77], "+2.3 [-1.5, +6.1]: not significant."),
+        ([78, 81, 79], "+1.7 [+0.2, +3.1]: not significant after correction."),
+        ([20], "+60.0: one seed, untested."),
     ],
 )
 def test_the_headline_says_when_the_leader_is_not_known_to_beat_no_pretraining(board, control, ending):
     save(row("best", [80, 82, 81]), row("no-pretrain", control))
-    first_sentence = board()[0]["panels"][0]["headline"].partition(". ")[0]
-    assert f"{first_sentence}.".endswith(ending)
+    save(row("best", [80, 82, 81], fraction=1.0), row("no-pretrain", control, fraction=1.0))
+    assert board()[0]["panels"][0]["headline"] == f"best scores 81.0%. Its gain over no pretraining is {ending}"
+
+
+@pytest.mark.parametrize("control", [[50], [50, 53]])
+def test_with_unequal_seeds_the_leader_is_never_both_ahead_of_and_below_the_control(board, control):
+    save(row("lucky", [48, 50, 90]), row("no-pretrain", control), row("other", [10, 12, 11]))
+    headline = board()[0]["panels"][0]["headline"]
+    assert "highest mean, 62.7%, only because its seeds differ" in headline
+    assert f"its gain over no pretraining is {np.mean(np.subtract([48, 50][: len(control)], control)):.1f}" in headline
+    assert "ahead" not in headline
+    assert "leads" not in headline
 
 
 @pytest.mark.parametrize(("rows", "seeds"), [(2, 3), (2, 5), (6, 3), (19, 3), (7, 5)])
@@ -159,9 +170,7 @@ def test_three_seeds_rank_a_large_table(cli, board):
 def test_an_interval_ends_where_two_accuracies_can_differ_no_more(cli):
     save(row("a", [90, 30]), row("b", [20, 25]))
     assert stats.ttest_1samp([70, 5], 0).confidence_interval().low < -300
-    assert "2 seeds allow any difference from -100.0 to +100.0 points" in " ".join(
-        cli("compare", "a", "b").stdout.split()
-    )
+    assert "[-100.0, +100.0] over 2 seeds" in flat(cli("compare", "a", "b"))
     (found,) = json.loads(cli("compare", "a", "b", "--json").stdout)
     assert {tuple(gap[key]) for gap in found["differences"] for key in ("interval", "corrected_interval")} == {
         (-100, 100)
@@ -173,7 +182,7 @@ def test_two_frozen_encoders_are_compared(cli):
         save(row("no-pretrain", scores, backbone=name, init="imagenet", settings={"backbone.name": name}))
     save(row("no-pretrain", [90, 91, 93], name="mine", init="module:Net@1234", preset="paper"))
     assert "resnet50 is better than no-pretrain@resnet18" in cli("compare", "no-pretrain@resnet18", "resnet50").stdout
-    text = cli("compare", "mine", "resnet18").stdout
+    text = flat(cli("compare", "mine", "resnet18"))
     assert "mine is better than resnet18" in text
     assert "more than the method: preset paper" in text
     refused(cli("compare", "no-pretrain", "no-pretrain"), "NAME@BACKBONE")
@@ -195,18 +204,61 @@ def test_compare_pairs_by_seed_as_scipy_does(cli):
     assert "a is better than b" in cli("compare", "b", "a").stdout
 
 
-def test_plain_words_when_the_data_cannot_tell(cli):
+def test_compare_says_why_a_difference_is_not_significant(cli):
     save(row("a", [50, 60, 55]), row("b", [52, 55, 56]), row("c", [10]), row("d", [40, 50, 45]), row("e", [1, 2])[:3])
     save(row("long", [70, 82, 76], settings={"budget.steps": 99}), row("far", [9], fraction=1.0))
     low, high = stats.ttest_1samp([-2, 5, -1], 0).confidence_interval(1 - 0.04)  # Avg. has four fifths of the 5%
-    text = cli("compare", "a", "b").stdout
-    assert f"cannot tell a and b apart: 3 seeds allow any difference from {low:+.1f} to {high:+.1f}" in text
-    assert "-8.7 to +10.1" in text
+    text = flat(cli("compare", "a", "b"))
+    assert f"The difference is not significant: [{low:+.1f}, {high:+.1f}] over 3 seeds." in text
     assert "seeds in all would settle it" in text
     assert "only one seed" in cli("compare", "a", "c").stdout
     assert "the seeds do not differ" in cli("compare", "a", "d").stdout
-    assert "e has a hole" in cli("compare", "a", "e").stdout
+    assert "e has missing cells" in cli("compare", "a", "e").stdout
     assert "differ in more than the method" in cli("compare", "long", "a").stdout
     refused(cli("compare", "a", "far"), "in common")
     refused(cli("compare", "a", "lon"), "Did you mean 'long'")
     refused(cli("compare", "a", "a"), "twice")
+
+
+def test_equal_gaps_with_opposite_verdicts_show_the_intervals_that_differ(cli):
+    save(row("a", [60, 62, 64]), row("b", [54, 55, 56]))
+    text = flat(cli("compare", "a", "b"))
+    for column, level, verdict in (("art", 1 - 0.01 / 3, "not significant"), ("Avg.", 0.96, "A is better")):
+        low, high = stats.ttest_1samp([6, 7, 8], 0).confidence_interval(level)
+        assert f"{column} 62.0 55.0 +7.0 [{low:+.1f}, {high:+.1f}] {round(100 * level, 2):g}% 3 {verdict}" in text
+
+
+def test_two_evaluators_are_compared(cli):
+    save(row("mae", [50, 52, 55]), row("mae", [70, 73, 74], evaluator="finetune"), row("byol", [1, 2, 3]))
+    save(row("no-pretrain", [40, 41, 45]), row("erm", [42, 40, 46], evaluator="finetune"))
+    save(row("mae", [99, 98, 97], evaluator="finetune", settings={"budget.steps": 999}))
+
+    def gaps(a, b):
+        found = json.loads(cli("compare", a, b, "--json").stdout)
+        return {(one["a"], one["b"]): one["differences"][-1]["interval"] for one in found}
+
+    expected = pytest.approx(tuple(stats.ttest_rel([70, 73, 74], [50, 52, 55]).confidence_interval()))
+    assert gaps("mae@finetune", "mae@linear") == {("mae@finetune", "mae@linear"): expected}
+    every_row = gaps("finetune", "linear")
+    assert list(every_row) == [("MAE@finetune", "MAE@linear"), ("ERM@finetune", "No pretraining@linear")]
+    assert every_row["MAE@finetune", "MAE@linear"] == expected
+    refused(cli("compare", "erm", "byol"), "To compare evaluators")
+
+
+def test_imported_weights_are_ranked_against_each_other_with_their_sizes(cli, board):
+    def frozen(name, scores, size, **settings):
+        encoder = SAMPLE["encoder"] | {"image_size": settings.get("backbone.image_size", 224)}
+        facts = {"backbone": name, "init": "imagenet", "encoder": encoder, "n_parameters": size}
+        return row("no-pretrain", scores, settings={"backbone.name": name, **settings}, **facts)
+
+    save(frozen("resnet18", [50, 52, 51], 11_176_512), frozen("resnet50", [70, 73, 71], 23_508_032))
+    save(frozen("resnet50", [60, 61, 63], 23_508_032, **{"backbone.image_size": 128}))
+    save(frozen("resnet18", [99, 98, 97], 11_176_512, **{"linear.c": 9.0}))
+    ranked, apart = board()[0]["panels"][0]["groups"]
+    assert [(own["title"], own["rank"]) for own in ranked["rows"]] == [
+        ("ResNet-50 (224 px)", 1),
+        ("ResNet-50 (128 px)", 2),
+        ("ResNet-18 (224 px)", 3),
+    ]
+    assert [own["rank"] for own in apart["rows"]] == [None]
+    assert "ResNet-50 (224 px) 23.5M 71.3" in flat(cli("leaderboard"))

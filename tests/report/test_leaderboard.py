@@ -1,17 +1,14 @@
-import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from boards import SAMPLE, groups, record, row, save
+from boards import SAMPLE, flat, groups, record, row, save
 from helpers import refused
 
-from udg_bench.config.recipes import Preset
 
-
-def test_cells_give_the_mean_the_sample_deviation_and_n(cli, board):
+def test_cells_give_the_mean_the_sample_standard_deviation_and_n(cli, board):
     save(row("a", [70, 72, 74]), row("b", [80]), row("no-pretrain", [60, 61]))
     (rows,) = groups(board())
     assert [(name, r["rank"]) for name, r in rows.items()] == [("b", 1), ("a", 2), ("no-pretrain", 3)]
@@ -27,9 +24,9 @@ def test_cells_give_the_mean_the_sample_deviation_and_n(cli, board):
     )
     assert (rows["b"]["cells"]["art"]["std"], rows["b"]["cells"]["art"]["n"]) == (None, 1)
     assert rows["a"]["cells"]["Gain"]["by_seed"] == {"0": 10, "1": 11}
-    text = cli("leaderboard").stdout
-    assert re.search(r"a +72.0 ± 2.0 .* \+10.5 ± 0.7 \(n=2\) +3 +2\s", text)
-    assert f"Chance is {100 / SAMPLE['n_classes']:.1f} for a random answer" in text
+    text = flat(cli("leaderboard"))
+    assert re.search(r"a 72.0 ± 2.0 .* \+10.5 \[\+4.1, \+16.9\] \(n=2\) 3 2 ", text)
+    assert f"Chance is {100 / SAMPLE['n_classes']:.1f} for a random guess" in text
 
 
 def test_the_mean_and_the_pooled_accuracy_are_each_named(board):
@@ -44,7 +41,7 @@ def test_compute_counts_a_shared_encoder_once(board):
     assert [groups(board())[0]["a"][key] for key in ("seconds", "images_seen")] == [205, 7]
 
 
-def test_a_row_with_a_hole_has_no_average_no_rank_and_no_mark(board):
+def test_a_row_with_missing_cells_has_no_average_no_rank_and_no_mark(board):
     save(row("a", [50, 52]), row("b", [40, 41]), row("c", [90, 91])[:3], row("d", [95])[:1])
     (table,) = board()
     (rows,) = groups([table])
@@ -59,7 +56,7 @@ def test_a_row_with_a_hole_has_no_average_no_rank_and_no_mark(board):
     ]
 
 
-def test_holes_share_a_command_only_if_they_lack_the_same_cells(board):
+def test_incomplete_rows_share_a_command_only_if_they_lack_the_same_cells(board):
     save(row("a", [50], fraction=0.005)[:1], row("a", [50], fraction=0.1)[:1], row("a", [50], fraction=1.0)[1:])
     assert [command.partition("--fractions ")[2] for command in board()[0]["commands"]] == [
         "0.5%,10 --targets photo --seeds 0 --missing",
@@ -88,7 +85,17 @@ def test_a_table_says_where_its_pretrainings_differ_in_precision(board):
     save(row("a", [50], **trained("bf16")), row("no-pretrain", [40], **trained("float32", steps=0)))
     assert "precision" not in str(board()[0]["notes"])
     save(row("a", [0, 52], **trained("float32"))[2:], row("b", [30], **trained("float32")))
-    assert "The pretrainings differ in precision: bf16 in a; float32 in a and b." in board()[0]["notes"]
+    assert "Pretraining precision differs: bf16 in a; float32 in a and b." in board()[0]["notes"]
+
+
+def test_a_row_that_mixes_fine_tuning_precisions_has_a_note(board):
+    def fine_tuned(precision):
+        return {"evaluator": "finetune", "evaluation": SAMPLE["evaluation"] | {"precision": precision, "steps": 5}}
+
+    save(row("a", [50], **fine_tuned("bf16")), row("a", [40]))  # a probe always runs in float32
+    assert "precision" not in str(board()[0]["notes"])
+    save(row("a", [0, 52], **fine_tuned("float32"))[2:])
+    assert "Fine-tuning precision differs: bf16 in a; float32 in a." in board()[0]["notes"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +105,7 @@ def test_a_table_says_where_its_pretrainings_differ_in_precision(board):
         ["--protocol=grid.toml"],
     ],
 )
-def test_the_printed_command_fills_the_hole(cli, records, board, tiny, monkeypatch, options):
+def test_the_printed_command_fills_the_missing_cells(cli, records, board, tiny, monkeypatch, options):
     monkeypatch.setenv("UDG_BENCH_DATA", str(tiny))
     Path("grid.toml").write_text(
         'targets = ["neon"]\nfractions = [5]\n[ablation.rows]\nkey = "mix"\nvalues = ["none","mixup"]'
@@ -119,7 +126,7 @@ def test_the_printed_command_fills_the_hole(cli, records, board, tiny, monkeypat
     ("changes", "mark"),
     [
         ({"preset": "paper"}, "preset paper"),
-        ({"evaluator": "knn"}, "nearest neighbour"),
+        ({"evaluator": "knn"}, "nearest neighbor"),
         ({"data_sha256": "f" * 64}, "data ffffffff"),
         ({"backbone": "resnet18", "settings": {"backbone.name": "resnet18"}}, "resnet18"),
         ({"init": "imagenet", "init_sha256": "1" * 64, "settings": {"backbone.init": "imagenet"}}, "from ImageNet"),
@@ -139,7 +146,7 @@ def test_rows_that_are_not_comparable_are_not_ranked_together(cli, board, change
     assert other["rank"] is None
     assert ("Gain" in other["cells"]) == (mark in ("budget.steps=999", "preset paper"))
     for form in ("table", "md", "latex"):
-        assert mark in cli("leaderboard", f"--format={form}").stdout.replace("\\", "")
+        assert mark in flat(cli("leaderboard", f"--format={form}")).replace("\\", "")
 
 
 def test_variants_and_changed_recipes_keep_rows_of_their_own(board):
@@ -159,10 +166,7 @@ def test_folders_merge_by_copying_and_the_newer_record_counts(board):
     assert board() == [together]
     rows = groups([together])[0]
     assert rows["a"]["cells"]["art"]["by_seed"] == {"0": 70, "1": 51}
-    assert (rows["a"]["marks"], rows["b"]["marks"]) == (
-        "‡",
-        "",
-    )
+    assert (rows["a"]["marks"], rows["b"]["marks"]) == ("‡", "")
     assert "the newer counts: 1 left out" in str(together["notes"])
 
 
@@ -226,47 +230,3 @@ def test_mistakes_in_the_options(cli):
     refused(cli("leaderboard", "--protocol=pacs-cross"), "match these options")
     Path("file").touch()
     refused(cli("leaderboard", "--out=file"), "Cannot write")
-
-
-def test_rerun_repeats_a_record_without_the_cache_or_its_recipes(cli, records, monkeypatch):
-    Path("own.toml").write_text('dataset = "demo"\nsources = ["neon", "poster"]\nfinetune_from = 1')
-    records(
-        "--protocol=own.toml", "--targets=pencil", "--fractions=7", "--seeds=3", "--set=mask_ratio=0.5", "--results=r"
-    )
-    (path,) = Path("r").rglob("*.json")
-    Path("own.toml").unlink()
-    monkeypatch.setattr("udg_bench.config.lookup.preset_chain", lambda name: [Preset(name=name, budget={"epochs": 9})])
-    result = cli("rerun", path)
-    assert result.exit_code == 0
-    assert "It agrees: the same score, from the same weights" in result.stdout
-    assert "pretrain dimae on poster, neon, seed 3: done" in result.stderr
-    assert "fine-tune dimae" in result.stderr
-    assert "Warning" not in result.stderr
-    assert "methods   dimae\n" in result.stderr
-    assert not Path("results").exists()
-    assert not list(Path("cache/reruns").iterdir())
-    made = json.loads(path.read_text()) | {"per_class": None, "hits": None, "draws": []}  # they would contradict it
-    path.write_text(
-        json.dumps(made | {"correct": made["correct"] + 2, "accuracy": made["accuracy"] + 200 / made["total"]})
-    )
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "OTHER")
-    result = cli("rerun", path)
-    assert result.exit_code == 1
-    assert "does NOT agree" in result.stdout
-    assert "with OTHER kernels" in result.stdout
-    assert "Changed since the record: processor " in result.stdout
-    assert json.loads(cli("rerun", path, "--tolerance=2", "--json").stdout)["agrees"]
-    path.write_text(json.dumps(made | {"data_sha256": "0" * 64}))
-    refused(cli("rerun", path), "not the record's", "--data")
-
-
-def test_rerun_asks_for_the_file_that_a_record_began_from(cli, records, tiny, monkeypatch):
-    monkeypatch.setenv("UDG_BENCH_DATA", str(tiny))
-    cell = ("--protocol=folder-cross", "--targets=neon", "--fractions=5")
-    (first,) = records(*cell)
-    assert cli("export", first["encoder_id"], "--out=weights").exit_code == 0
-    records("--method=no-pretrain", *cell, "--init=weights", "--results=r")
-    (path,) = Path("r").rglob("*.json")
-    Path("weights").rename("moved")
-    refused(cli("rerun", path), "weights", "--init")
-    assert "It agrees" in cli("rerun", path, "--init=moved").stdout

@@ -1,15 +1,15 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-from boards import record, save
+from boards import flat, record, save
 from helpers import refused
 
 from udg_bench.config import lookup
 from udg_bench.data.datasets import DATASETS
-from udg_bench.protocols.ablation import points
 from udg_bench.report.published import all_published, read_published
-from udg_bench.report.tabulate import shown
+from udg_bench.report.tabulate import axis_headings
 
 # DomainNet's clipart, infograph and quickdraw, before it was cleaned.
 ALL_IMAGES, TEST_SPLIT = (3904, 5348, 10000), (1180, 1611, 3000)
@@ -47,8 +47,9 @@ def test_published_ablations_have_the_grids_of_their_protocols():
     ]
     assert len(grids) == 4
     for paper, protocol in grids:
-        places = [(shown(point.place["row"]), shown(point.place["column"])) for point in points(protocol)]
-        assert places == [(row, column) for row in paper.blocks[0].rows for column in paper.columns]
+        axes = asdict(protocol.ablation)
+        assert list(axis_headings(axes["rows"]).values()) == list(paper.blocks[0].rows)
+        assert tuple(axis_headings(axes["columns"]).values()) == paper.columns
 
 
 def test_published_rows_stand_beside_measured_ones_and_change_nothing(cli):
@@ -67,7 +68,7 @@ def test_published_rows_stand_beside_measured_ones_and_change_nothing(cli):
     assert published["rows"][-1]["cells"]["photo"]["printed"] == "50.00"
     assert "DN²A" in cli("leaderboard", "--published").stdout
     for form in ("table", "md", "latex", "html"):
-        text = cli("leaderboard", "--published", f"--format={form}").stdout
+        text = flat(cli("leaderboard", "--published", f"--format={form}"))
         assert "Published, not measured here: Yang et al., ECCV 2022, Table 4" in text
         assert "34.23 is printed" in text
         assert "48.86" in text

@@ -1,24 +1,19 @@
-"""What the newer fields of a record do to its table, its row and its command."""
+"""How a record's fields decide its table, its row and its command."""
 
 import csv
 import io
 import re
-import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 from boards import DOMAINS, SAMPLE, groups, record, row, save
 from helpers import refused
 
-from udg_bench.config.schema import defaults, dotted
 from udg_bench.data.datasets import DATASETS
-from udg_bench.evaluation.evaluators import EVALUATORS
-from udg_bench.report.commands import EVALUATOR_DEFAULTS
-from udg_bench.report.run_table import report
+from udg_bench.report.formats.terminal import report
 from udg_bench.store.records import Record
+from udg_bench.store.results import write_packed
 
-STORED = Path(__file__).parents[1] / "stored"
 NEW_CODE = SAMPLE["pretraining"] | {"code_sha256": "new", "machinery": {"loop": 1}}
 
 
@@ -34,7 +29,7 @@ def tuned(method, score, key, rule="source", trials=8):
     ]
 
 
-def test_labels_sources_and_data_sets_are_called_what_they_are(board):
+def test_labels_sources_and_datasets_are_called_what_they_are(board):
     save(row("a", [50], fraction=None, shots=3), row("a", [51], fraction=None, shots=1), row("a", [52]))
     save([record("a", "art", 53, fraction=None, label_list=named("few.txt"), n_labeled=21)])
     save([record("a", "art", 5, sources_chosen=True, protocol_targets=["art"])])
@@ -137,7 +132,7 @@ def test_any_evaluator_brings_its_metrics_and_balanced_accuracy_is_kept(cli, boa
     refused(cli("leaderboard", "--evaluator=mien"), "Did you mean 'mine'")
 
 
-def test_chance_is_the_commonest_class(board):
+def test_chance_is_the_majority_class(board):
     pacs, where = DATASETS["pacs"], {"protocol": "pacs-cross", "dataset": "pacs"}
     where["protocol_definition"] = SAMPLE["protocol_definition"] | {"classes": [], "sources": [], "targets": []}
     save([record("a", t, 1, total=n, domains=pacs.domains, **where) for t, n in pacs.counts.items()])
@@ -150,44 +145,56 @@ def test_chance_is_the_commonest_class(board):
 
 
 def printed(records):
-    """A run's parts, and the cells of each line of its panels."""
+    """Return what a run prints, and the cells of each line of its table."""
     valid = [Record.model_validate(one) for one in records]
     parts = list(report(valid, valid))
-    panels = [str(part).splitlines()[2:] for part in parts if "of labels" in str(part).partition("\n")[0]]
-    return parts, [[re.split(r" {2,}", line.strip()) for line in panel] for panel in panels]
+    return parts, [re.split(r" {2,}", line.strip()) for line in parts[1].plain.splitlines() if line]
 
 
-def test_a_runs_table_has_bold_gain_and_chance_and_says_what_is_missing():
+def test_a_runs_table_has_bold_gain_and_chance_and_says_what_is_missing(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     rows = row("a", [70, 72, 74], chance=30.0) + row("no-pretrain", [10, 12, 15], chance=30.0)
-    parts, (lines,) = printed(rows + row("holed", [50], chance=30.0)[:1])
+    parts, lines = printed(rows + row("partial", [50], chance=30.0)[:1])
     assert lines == [
         ["Method", "art", "photo", "Avg.", "Source val.", "Gain", "n"],
-        ["scored images", "100", "100"],
-        ["labels", "12", "12"],
-        ["a", *["72.0 ± 2.0"] * 3, "76.7 ± 0.0", "+59.7 ± 0.6", "3"],
+        ["a", *["72.0 ± 2.0"] * 3, "76.7 ± 0.0", "+59.7 [+58.2, +61.1]", "3"],
         ["No pretraining", *["12.3 ± 2.5"] * 3, "76.7 ± 0.0", "-", "3"],
-        ["holed", "50.0?", "-", "-", "-", "-", "1"],
+        ["partial", "50.0?", "-", "-", "-", "-", "1"],
         ["chance", "30.0", "30.0", "30.0"],
+        ["test images", "100", "100"],
+        ["labels, 5%", "12", "12"],
     ]
-    bold = [parts[1].plain[span.start : span.end].strip() for span in parts[1].spans if span.style == "bold"]
-    assert bold[1:] == ["72.0 ± 2.0"] * 3
+    assert [parts[1].plain[span.start : span.end] for span in parts[1].spans if span.style == "bold"] == [
+        "72.0 ± 2.0"
+    ] * 3
 
 
-def test_a_run_shows_a_frozen_control_and_gains_only_where_the_evaluators_match():
-    public = {"backbone": "deit_tiny_patch16_224.fb_in1k", "init": "imagenet"}
-    records = row("dimae", [60], **public) + row("dimae", [70], fraction=0.1, evaluator="finetune", **public)
-    records += row("no-pretrain", [55], **public) + row("no-pretrain", [58], fraction=0.1, **public)
-    _, (probed, control_alone, fine_tuned) = printed(records)
-    gain = probed[0].index("Gain")
-    assert [(line[0], line[gain]) for line in probed[3:]] == [("DiMAE", "+5.0"), ("DeiT-Ti, frozen", "-")]
-    assert control_alone[3][:2] == ["DeiT-Ti, frozen", "58.0"]
-    assert "Gain" not in fine_tuned[0]
+def test_a_run_with_several_evaluators_prints_one_table_with_gains_where_the_evaluators_match():
+    records = row("dimae", [60]) + row("dimae", [70], fraction=0.1, evaluator="finetune")
+    records += row("no-pretrain", [55]) + row("no-pretrain", [58], fraction=0.1)
+    _, (header, *lines) = printed(records)
+    assert [(line[0], *line[header.index("Gain") :]) for line in lines[:7]] == [
+        *(("5% of labels, linear probe",), ("DiMAE", "+5.0"), ("No pretraining", "-")),
+        *(("10% of labels, linear probe",), ("No pretraining", "-")),
+        *(("10% of labels, fine-tuned",), ("DiMAE", "-")),
+    ]
+
+
+def test_a_first_run_prints_one_small_table_and_what_it_shows(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    scores = {"dimae": [70, 72, 69], "no-pretrain": [69, 73, 69], "mae": [50, 58, 41]}
+    parts, lines = printed([one for name, own in scores.items() for one in row(name, own, preset="quickstart")])
+    assert [line[0] for line in lines] == ["Method", "DiMAE", "No pretraining", "MAE"]
+    title, _, headline, notes = (" ".join(part.plain.split()) for part in parts)
+    assert "Accuracy (%), mean ± SD over 3 seeds." in title
+    assert headline.endswith("Its gain over no pretraining is +0.0 [-2.5, +2.5]: not significant.")
+    assert len(notes) < 240
 
 
 def test_commands_name_all_that_made_a_row(board):
     own = {"name": "my row", "sources_chosen": True, "pretrain_data": named("web"), "protocol_targets": DOMAINS}
     save([record("mae", "art", 5, fraction=None, shots=3, **own)], tuned("dimae", 5, "optimizer.lr")[:1])
-    save(row("mae", [5, 6], fraction=None, label_list=named("few.txt"))[:3])
+    save(row("mae", [5, 6], fraction=None, label_list=named("few.txt"), options={"labels": ["few.txt"]})[:3])
     save([record("no-pretrain", "art", 5, name="mine", init="features:f.npz@1234")])
     save([record("mae", "art", 5, facts=SAMPLE["facts"] | {"version": 99})])
     searched, listed, chosen = (command for table in board() for command in table["commands"])
@@ -198,29 +205,9 @@ def test_commands_name_all_that_made_a_row(board):
     assert all(part in chosen for part in ("--name 'my row'", "--sources photo --pretrain-data web", "--shots 3"))
 
 
-def test_commands_know_the_evaluators_defaults():
-    assert (
-        dotted({name: defaults(cls.Config) for name, cls in EVALUATORS.items()}).items() >= EVALUATOR_DEFAULTS.items()
-    )
-
-
-def test_the_command_restores_what_a_recipe_has_changed_since_and_the_row_keeps_its_name(cli, records, board, tiny):
-    folder = ["--protocol=folder-cross", f"--data={tiny}", "--results=results"]
-    changed = ["--set=optimizer.lr=0.0123", "--set=mask_ratio=0.5", "--set=budget.steps=2", "--set=linear.c=3"]
-    target = min(path.name for path in tiny.iterdir() if path.is_dir())
-    (made,) = records(*folder[:2], *changed, f"--targets={target}", "--shots=1")
-    save([made | {"variant": {}}])  # as if the recipe and the preset had said so
-    (command,) = board()[0]["commands"]
-    assert sorted(word for word in shlex.split(command) if "=" in word) == sorted(
-        ["optimizer.lr=0.0123", "method.mask_ratio=0.5", "budget.steps=2", "linear.c=3.0"]
-    )
-    assert cli(*shlex.split(command)[1:], *folder[1:]).exit_code == 0
-    assert [(name, own["complete"]) for g in groups(board()) for name, own in g.items()] == [("dimae", True)]
-
-
 def test_a_users_records_stand_beside_the_reference(cli, board):
-    save([one | {"id": f"{i:012}"} for i, one in enumerate(row("a", [50, 51]) + row("b", [40, 42]))])
-    shutil.copy(STORED / "v1/reference.toml", "results")
+    Path("results/runs").mkdir(parents=True)
+    write_packed(Path("results/runs/ours.jsonl"), [*map(Record.model_validate, row("a", [50, 51]) + row("b", [40, 42]))])
     before = groups(board())[0]
     save([record("a", "art", 70, created="2099")])
     (table,) = board()
@@ -231,5 +218,5 @@ def test_a_users_records_stand_beside_the_reference(cli, board):
     assert "Your own runs: a." in str(table)
     assert table["commands"][0].endswith("--targets photo --seeds 0")  # --missing would find the reference's record
     assert groups(board("--results=results/runs")) == [rows]
-    assert "a has a hole" in cli("compare", "a", "b").stdout
+    assert "a has missing cells" in cli("compare", "a", "b").stdout
     assert "+9.5" in cli("compare", "a (reference)", "b").stdout

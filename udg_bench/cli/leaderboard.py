@@ -18,109 +18,70 @@ from udg_bench.report import formats
 from udg_bench.store.files import check_replaceable, write_whole
 
 if TYPE_CHECKING:
-    from udg_bench.report.selection import Choice
+    from udg_bench.report.layout import Leaderboard
     from udg_bench.report.table import Table
 
-_DEFAULT = "results"
-_choices = options.together(
+_DEFAULT_FOLDER = "results"
+_filters = options.together(
     click.option("--results", metavar="DIR", multiple=True, help="May be repeated. [default: ./results]"),
     options.list_option("--protocol", metavar="NAME[,NAME...]", help="Only these protocols."),
     options.list_option("--preset", metavar="NAME[,NAME...]", help="Only these presets."),
-    options.list_option("--fractions", metavar="1,5", help="Labels, in per cent."),
-    options.list_option("--shots", metavar="1,3", help="Labels for each class and source domain."),
+    options.list_option("--fractions", metavar="1,5", help="Only these label fractions, in percent."),
+    options.list_option("--shots", metavar="1,3", help="Only these numbers of labels per class and source domain."),
     options.list_option("--evaluator", metavar="NAME[,NAME...]", help="Only these evaluators."),
-    click.option("--skip-unreadable", is_flag=True, help="Leave out files that are not records, and say so."),
+    click.option("--skip-unreadable", is_flag=True, help="Leave out files that are not records, with a note."),
 )
-
-
-class _Records:
-    """Those of some results folders. `portable` tables name no folder, so they are the same wherever they are made."""
-
-    def __init__(self, results: Sequence[str], skip_unreadable: bool, portable: bool = False) -> None:
-        from udg_bench.report.reference import reference_ids
-        from udg_bench.report.tabulate import Tabulator
-        from udg_bench.store.results import Results
-
-        self._folders = [Path(folder).expanduser() for folder in results or [_DEFAULT]]
-        absent = [folder for folder in self._folders if results and not folder.is_dir()]
-        if absent:
-            raise UserError(f"--results takes a folder, and {absent[0]} is none.")
-        if gc.isenabled():  # records are many small objects without cycles, which it would scan again and again
-            gc.disable()
-            click.get_current_context().call_on_close(gc.enable)
-        problems: dict[Path, str] = {}
-        self._records = [record for folder in self._folders for record in Results(folder).read(problems)]
-        if problems and not skip_unreadable:
-            count, lines = plural(len(problems), "file"), listing(list(problems.values()))
-            raise UserError(
-                f"A table would leave out {count}. Restore or remove them, or give --skip-unreadable:{lines}"
-            )
-        for problem in problems.values():
-            click.echo(f"Warning: {problem}", err=True)
-        self._notes = [f"Left out, as not readable: {', '.join(path.name for path in problems)}."] if problems else []
-        self._named = "" if portable or not results else results[0]
-        self._tabulator = Tabulator(self._records, self._named, reference_ids(self._folders))
-
-    def tables(self, choice: "Choice", rename: Sequence[str] = ()) -> "list[Table]":
-        from udg_bench.report import selection
-        from udg_bench.report.means import over_data_sets
-        from udg_bench.report.published import add_published, all_published
-
-        tables = selection.choose_tables(self._tabulator.tables(), choice)
-        if choice.average:
-            tables = over_data_sets(tables, selection.protocol_names(choice), self._named)
-        if choice.published:
-            add_published(tables, all_published(self._folders), selection.protocol_names(choice))
-        choice = replace(choice, rename=choice.rename | selection.renames(rename, tables))
-        if tables:
-            tables = selection.lay_out(tables, choice, self._named)
-        if not tables:
-            which = "that match these options " if self._records else ""
-            raise UserError(
-                f"There are no records {which}in {', '.join(map(str, self._folders))}. "
-                "`udg-bench run` writes them; smoke and demo runs only when given --results."
-            )
-        for table in tables:
-            table.warnings = self._notes
-            table.notes += self._notes
-        return tables
-
-
 table_options = options.together(
-    _choices,
+    _filters,
     options.texts_option("--rows", metavar="A,B", help="Only these rows, in this order."),
     click.option("--rename", metavar="OLD=NEW", multiple=True, help="Rename a row or a column. May be repeated."),
 )
+
+
+def _open(results: Sequence[str], skip_unreadable: bool, portable: bool = False) -> "Leaderboard":
+    """Read the records. The commands in `portable` tables name no folder, so the files are the same everywhere."""
+    from udg_bench.report.layout import Leaderboard
+
+    folders = [Path(folder).expanduser() for folder in results]
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"--results takes a folder, and {folder} is not one.")
+    if gc.isenabled():  # it would scan the records' many small objects again and again, and they have no cycles
+        gc.disable()
+        click.get_current_context().call_on_close(gc.enable)
+    printed = results[0] if results and not portable else ""
+    board = Leaderboard(folders or [Path(_DEFAULT_FOLDER)], skip_unreadable, printed)
+    for problem in board.problems.values():
+        click.echo(f"Warning: {problem}", err=True)
+    return board
+
+
+def _choice_fields(fractions: str | None, shots: str | None, **others: Any) -> dict[str, Any]:
+    """Return the fields of a `Choice` that the command line sets."""
+    for key in ("protocol", "average", "preset", "evaluator", "rows", "columns"):
+        parse.domains(others.get(key), key)  # rejects an empty list
+    fields = {**others, "fractions": parse.percents(fractions), "shots": parse.shots(shots)}
+    return {key: value for key, value in fields.items() if value not in (None, ())}
 
 
 def load_tables(
     results: Sequence[str], skip_unreadable: bool, rename: Sequence[str] = (), **chosen: Any
 ) -> "list[Table]":
     """Return the finished tables for the values of `table_options`."""
-    from udg_bench.report.selection import Choice
+    from udg_bench.report.layout import Choice
 
-    return _Records(results, skip_unreadable).tables(Choice(**_given(**chosen)), rename)
-
-
-def _given(fractions: str | None, shots: str | None, **others: Any) -> dict[str, Any]:
-    """The fields of a `Choice` that the command line sets."""
-    for key in ("protocol", "average", "preset", "evaluator", "rows", "columns"):
-        parse.domains(others.get(key), key)  # an empty list is an error
-    fields = {**others, "fractions": parse.percents(fractions), "shots": parse.shots(shots)}
-    return {key: value for key, value in fields.items() if value not in (None, ())}
+    return _open(results, skip_unreadable).tables(Choice(**_choice_fields(**chosen)), rename)
 
 
 @click.command()
-@_choices
-@options.texts_option("--average", metavar="A,B", help="One table of these protocols, with their mean and mean rank.")
-@options.texts_option("--rows", metavar="A,B", help="Only these rows, in this order.")
+@table_options
 @options.texts_option("--columns", metavar="A,B", help="Only these columns, in this order.")
-@click.option("--rename", metavar="OLD=NEW", multiple=True, help="Of a row or a column. May be repeated.")
-@click.option("--caption", metavar="TEXT", help="Instead of the table's title.")
-@click.option("--label", metavar="TEXT", help="To refer to the table by, such as tab:main.")
-@click.option("--layout", metavar="FILE", help="A TOML file that holds these choices for each table of a paper.")
+@options.texts_option("--average", metavar="A,B", help="One table of these protocols, with their mean and mean rank.")
+@click.option("--caption", metavar="TEXT", help="Replaces the table's title.")
+@click.option("--label", metavar="TEXT", help="The table's label, such as tab:main.")
+@click.option("--layout", metavar="FILE", help="A TOML file with these options for each table of a paper.")
 @click.option("--format", "form", type=click.Choice(["table", *formats.FORMATS]), help="[default: table]")
-@click.option("--published/--no-published", default=None, help="Papers' numbers too. [default: in files and HTML]")
+@click.option("--published/--no-published", default=None, help="Add published numbers. [default: in files and HTML]")
 @click.option("--out", metavar="DIR", help="Write leaderboard.* there, in every format or in --format.")
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the files in --out or --results are stale.")
 def leaderboard(
@@ -133,23 +94,23 @@ def leaderboard(
     check: bool,
     **chosen: Any,
 ) -> None:
-    """Make the comparison tables from the records."""
-    from udg_bench.report.selection import Choice, read_layout
+    """Build comparison tables from the records."""
+    from udg_bench.report.layout import Choice, read_layout
 
     to_files = out is not None or check
     if to_files and form == "table":
         raise UserError(f"--format table is for the terminal. Files come as {', '.join(formats.FORMATS)}.")
-    with_papers = (to_files or form == "html") and not chosen["average"]  # the page keeps them behind a switch
-    choices = read_layout(Path(layout).expanduser()) if layout is not None else [Choice(published=with_papers)]
-    choices = [replace(choice, **_given(**chosen)) for choice in choices]
-    records, by_file = _Records(results, skip_unreadable, portable=to_files), dict[str, list["Table"]]()
+    published = (to_files or form == "html") and not chosen["average"]  # the page has a switch for them
+    choices = read_layout(Path(layout).expanduser()) if layout is not None else [Choice(published=published)]
+    choices = [replace(choice, **_choice_fields(**chosen)) for choice in choices]
+    board, by_file = _open(results, skip_unreadable, portable=to_files), dict[str, list["Table"]]()
     for choice in choices:
-        by_file.setdefault(choice.file, []).extend(records.tables(choice, rename))
+        by_file.setdefault(choice.file, []).extend(board.tables(choice, rename))
     if to_files:
-        folder = Path(out or [*results, _DEFAULT][0]).expanduser()
+        folder = Path(out or [*results, _DEFAULT_FOLDER][0]).expanduser()
         forms = [form] if form else list(formats.FORMATS)
         files = {folder / f"{stem}{formats.FORMATS[f][1]}": (own, f) for stem, own in by_file.items() for f in forms}
-        if check:  # of several formats, a folder need keep only the first
+        if check:  # a folder has to keep only the first format
             files = {path: made for path, made in files.items() if made[1] == forms[0] or path.exists()}
         (_check if check else _write)({path: formats.render(*made) for path, made in files.items()}, folder)
         return
@@ -190,21 +151,20 @@ def _check(files: dict[Path, str], folder: Path) -> None:
 @click.command()
 @click.argument("a")
 @click.argument("b")
-@_choices
+@_filters
 @options.as_json
-def compare(a: str, b: str, results: Sequence[str], skip_unreadable: bool, as_json: bool, **chosen: Any) -> None:
-    """Show A minus B, paired by seed and image, with 95% intervals.
+def compare(a: str, b: str, as_json: bool, **filters: Any) -> None:
+    """Test whether A and B differ significantly, paired by seed and by test image.
 
-    A and B are rows' ids or titles. Where rows share a name, add @BACKBONE or @INIT.
+    A and B are rows' ids or titles, optionally with @BACKBONE, @INIT or @EVALUATOR. Two evaluators, as in
+    `compare linear finetune`, compare every row under both.
     """
     from udg_bench.report.compare import compare as compare_rows
-    from udg_bench.report.selection import Choice
-
-    found = compare_rows(_Records(results, skip_unreadable).tables(Choice(**_given(**chosen))), a, b)
-    if as_json:
-        click.echo(json.dumps([asdict(comparison) for comparison in found], indent=1))
-        return
     from udg_bench.report.formats import terminal
     from udg_bench.runner.terminal import print_report
 
-    print_report(terminal.comparisons(found))
+    found = compare_rows(load_tables(**filters), a, b)
+    if as_json:
+        click.echo(json.dumps([asdict(comparison) for comparison in found], indent=1))
+    else:
+        print_report(terminal.comparisons(found))

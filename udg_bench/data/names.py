@@ -60,5 +60,3 @@ def _are_similar(words: list[str], other_words: list[str]) -> bool:
     return SequenceMatcher(None, one, other).ratio() >= _MIN_SIMILARITY
 
 
-def is_slip(one: str, other: str) -> bool:
-    return one == other

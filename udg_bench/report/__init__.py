@@ -1,1 +1,1 @@
-"""Tables, derived from records alone."""
+"""Tables and figures, built from records alone."""

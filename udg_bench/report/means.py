@@ -1,4 +1,4 @@
-"""Tables whose columns are the main scores of other panels, with their mean: over data sets, or over amounts of labels.
+"""Tables that average the main scores of several panels: over datasets, or over label budgets.
 
 The mean is taken seed by seed, so it has an interval and can be tested like any other column.
 """
@@ -11,11 +11,23 @@ from typing import NamedTuple
 
 from udg_bench.errors import UserError, listing
 from udg_bench.progress import enumerated
-from udg_bench.report.holes import Hole
+from udg_bench.report.names import drop_ambiguous_names, name_rows
 from udg_bench.report.notes import marks
-from udg_bench.report.row_identity import Result, grouped
-from udg_bench.report.row_names import allow_short_names, name_rows
-from udg_bench.report.table import DATA_SETS, GAIN, LABELS, MEAN, Group, Panel, Row, Table, TableCell
+from udg_bench.report.row_identity import grouped
+from udg_bench.report.table import (
+    DATASETS_AXIS,
+    GAIN,
+    LABELS_AXIS,
+    MEAN,
+    Group,
+    MissingCells,
+    Panel,
+    Row,
+    Table,
+    TableCell,
+)
+
+_DATA_OPTIONS = ("allow-seen-target", "skip-unreadable", "unlabeled", "literal-names")  # specific to a dataset
 
 
 class _Part(NamedTuple):
@@ -24,15 +36,15 @@ class _Part(NamedTuple):
     column: str
     group: Group
     row: Row
-    score: TableCell | None  # none if the row has a hole
+    score: TableCell | None  # None if the row is incomplete
 
 
-def over_data_sets(tables: Sequence[Table], protocols: Sequence[str], results: str) -> list[Table]:
-    """A table for each preset at which all these protocols were run, with their own sources and labels."""
+def over_datasets(tables: Sequence[Table], protocols: Sequence[str], results: str) -> list[Table]:
+    """Return a table for each preset at which all the protocols were run with their own sources and labels."""
     usable = [table for name in protocols for table in tables if table.protocol == name and table.is_as_published]
     for table in usable:
         if table.is_ablation:
-            raise UserError(f"--average cannot take {table.protocol}: an ablation is a grid, with no one score.")
+            raise UserError(f"--average cannot take {table.protocol}: an ablation is a grid without a single score.")
     by_preset = grouped(usable, lambda table: table.preset)
     whole = [own for own in by_preset if {table.protocol for table in own} == set(protocols)]
     if not whole:
@@ -41,14 +53,14 @@ def over_data_sets(tables: Sequence[Table], protocols: Sequence[str], results: s
         raise UserError(
             f"--average needs records of each protocol at one preset, without --sources or --labels:{found}"
         )
-    means = [_of_data_sets(own, results) for own in whole if len(own) > 1]
+    means = [_mean_table(own, results) for own in whole if len(own) > 1]
     if not means:
         raise UserError("--average takes two or more protocols, such as pacs-cross,office-31-cross.")
-    allow_short_names(means)
+    drop_ambiguous_names(means)
     return means
 
 
-def _of_data_sets(tables: Sequence[Table], results: str) -> Table:
+def _mean_table(tables: Sequence[Table], results: str) -> Table:
     for versions in grouped(tables, lambda table: (table.protocol, table.data_name)):
         if len(versions) > 1:
             raise UserError(
@@ -59,39 +71,36 @@ def _of_data_sets(tables: Sequence[Table], results: str) -> Table:
     task = f"mean of {enumerated(list(by_column), len(by_column))}"
     protocols = ",".join(dict.fromkeys(table.protocol for table in tables))
     mean = Table(protocols, tables[0].preset, "", f"{task}, preset {tables[0].preset}", [], [], task=task)
-    _give_columns(mean, by_column, DATA_SETS)
+    _set_columns(mean, by_column, DATASETS_AXIS)
     placed = [(table, panel) for table in tables for panel in table.panels]
     for alike in grouped(placed, lambda pair: (pair[1].labels, pair[1].evaluator)):
         groups = _groups({table.task: (table, panel) for table, panel in alike}, mean.targets)
         mean.panels.append(replace(alike[0][1], groups=groups))
     mean.panels.sort(key=lambda panel: panel.order)
     for row in mean.rows:
-        row.holes += [_not_run_on(table, row, results) for table in tables if table.task not in row.parts]
+        row.missing += [_not_run_on(table, row, results) for table in tables if table.task not in row.parts]
     name_rows(mean)
     return mean
 
 
-def _not_run_on(table: Table, row: Row, results: str) -> Hole:
-    """The row's own settings and seeds, on the data set of a table that lacks it."""
-    there = next(result.record for other in table.rows for result in other.results)
-    of_data_set = {
-        "protocol": there.protocol,
-        "protocol_definition": there.protocol_definition,
-        "n_skipped": there.n_skipped,
-        "target_seen": None,
-    }
-    like = Result(row.plainest.record.model_copy(update=of_data_set))
-    return Hole(like, table.targets, row.seeds, results, missing=False)
+def _not_run_on(table: Table, row: Row, results: str) -> MissingCells:
+    """Return the cells that would give a row its score on the dataset of `table`."""
+    own, there = row.plainest.record, table.measured_rows[0].plainest.record
+    options = own.options and {key: value for key, value in own.options.items() if key not in _DATA_OPTIONS}
+    if options is not None:
+        options |= {key: value for key, value in (there.options or {}).items() if key in _DATA_OPTIONS[1:]}
+    changes = {"protocol": there.protocol, "protocol_definition": there.protocol_definition, "options": options}
+    return MissingCells(own.model_copy(update=changes), table.targets, row.seeds, results, skip_recorded=False)
 
 
-def usual_amounts(table: Table) -> Iterator[list[Panel]]:
-    """For each evaluator, the panels of those several amounts of labels at which most of its rows were scored."""
+def usual_label_budgets(table: Table) -> Iterator[list[Panel]]:
+    """Yield, for each evaluator, the panels of the set of label budgets at which most of its rows were scored."""
     if table.is_ablation or table.mean_over:
         return
     counted = [panel for panel in table.panels if panel.measured and not panel.label_list]
     for panels in grouped(counted, lambda panel: (panel.evaluator, panel.shots is None)):
         rows = [(panel, row) for panel in panels for group in panel.measured for row in group.rows if row.complete]
-        same_rows = grouped(rows, lambda pair: (pair[1].plainest.ranking, pair[1].plainest.row))
+        same_rows = grouped(rows, lambda pair: (pair[1].plainest.group, pair[1].plainest.row))
         counts = Counter(tuple(panel.labels for panel, _ in own) for own in same_rows if len(own) > 1)
         if counts:
             usual = max(counts, key=lambda amounts: (counts[amounts], len(amounts)))
@@ -99,9 +108,9 @@ def usual_amounts(table: Table) -> Iterator[list[Panel]]:
 
 
 def over_labels(table: Table, panels: Sequence[Panel]) -> Table:
-    """A table of one panel, from panels that share their evaluator. Rows keep the names that they have."""
+    """Return a table with one panel: the mean of panels that share an evaluator."""
     mean = replace(table, panels=[], metrics=[], notes=[], published_notes={}, comparisons=0)
-    _give_columns(mean, {panel.amount: table for panel in panels}, LABELS)
+    _set_columns(mean, {panel.amount: table for panel in panels}, LABELS_AXIS)
     groups = _groups({panel.amount: (table, panel) for panel in panels}, mean.targets)
     for group in groups:
         group.rows = [row for row in group.rows if row.cells]
@@ -112,7 +121,7 @@ def over_labels(table: Table, panels: Sequence[Panel]) -> Table:
     return mean
 
 
-def _give_columns(mean: Table, by_column: Mapping[str, Table], over: str) -> None:
+def _set_columns(mean: Table, by_column: Mapping[str, Table], over: str) -> None:
     mean.mean_over = over
     mean.targets = list(by_column)
     mean.columns = [*by_column, MEAN, GAIN]
@@ -124,7 +133,7 @@ def _give_columns(mean: Table, by_column: Mapping[str, Table], over: str) -> Non
 
 
 def _groups(by_column: Mapping[str, tuple[Table, Panel]], columns: Sequence[str]) -> list[Group]:
-    """Rows are joined only where all their settings and their code agree, as the targets of one row are."""
+    """Join rows across columns, but only where all their settings and their code agree."""
     parts = [
         _Part(column, group, row, row.cells[table.main] if row.complete else None)
         for column, (table, panel) in by_column.items()
@@ -133,15 +142,15 @@ def _groups(by_column: Mapping[str, tuple[Table, Panel]], columns: Sequence[str]
         if row.results
     ]
     groups = []
-    for in_group in grouped(parts, lambda part: part.row.plainest.ranking):
+    for in_group in grouped(parts, lambda part: part.row.plainest.group):
         rows = [_row(own, columns) for own in grouped(in_group, lambda part: part.row.plainest.row)]
         fullest = max((part.group for part in in_group), key=lambda group: len(group.setting))
-        groups.append(replace(fullest, rows=rows))
+        groups.append(replace(fullest, rows=rows, compares_weights=False))
     return groups
 
 
 def _row(parts: Sequence[_Part], columns: Sequence[str]) -> Row:
-    """A row that has a mean shows only the seeds that all its columns have, so that its numbers add up."""
+    """Build a row from the seeds that all its columns share, so that the columns average to its mean."""
     scores = {part.column: part.score for part in parts if part.score}
     seeds = _common_seeds(list(scores.values())) if len(scores) == len(columns) else []
     results = [result for part in parts for result in part.row.results if result.seed in seeds or not seeds]
@@ -154,7 +163,7 @@ def _row(parts: Sequence[_Part], columns: Sequence[str]) -> Row:
         complete=bool(seeds),
         results=results,
         replaced=sum(part.row.replaced for part in parts),
-        holes=[hole for part in parts for hole in part.row.holes],
+        missing=[cells for part in parts for cells in part.row.missing],
         parts={part.column: part.row for part in parts},
     )
     if seeds:
@@ -170,7 +179,7 @@ def _common_seeds(cells: Sequence[TableCell]) -> list[int]:
 
 
 def _at_seeds(cell: TableCell, seeds: Collection[int]) -> TableCell:
-    """A copy that has not been ranked."""
+    """Return an unranked copy of a cell, restricted to some seeds."""
     return TableCell(
         by_seed={seed: cell.by_seed[seed] for seed in seeds},
         records=[record for record in cell.records if record.seed in seeds],

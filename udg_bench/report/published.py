@@ -1,4 +1,4 @@
-"""Papers' numbers, as printed. They are shown in groups of their own, and never averaged or ranked."""
+"""Published numbers, as printed. They form groups of their own, and are never averaged or ranked."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -38,12 +38,12 @@ class Published:
     blocks: tuple[Block, ...]
     backbone: str = NOT_STATED
     init: str = NOT_STATED
-    methods: dict[str, Setup] = field(default_factory=dict)  # where one differs from those two
+    methods: dict[str, Setup] = field(default_factory=dict)  # methods with another backbone or init
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.source.strip():
-            raise UserError("The source is empty: it is what marks these rows as published.")
+            raise UserError("The source is empty. Name the paper and its table.")
         if len(set(self.columns)) < len(self.columns):
             raise UserError("Two columns have the same name.")
         for name, values in (row for block in self.blocks for row in block.rows.items()):
@@ -63,14 +63,14 @@ def read_published(path: Path) -> Published:
 
 
 def all_published(folders: Iterable[Path]) -> list[Published]:
-    """Those that come with udg-bench, and any in the `published/` of a results folder."""
+    """Read the tables that ship with udg-bench, and those in the `published/` of each results folder."""
     own = (path for folder in folders for path in sorted(folder.glob("published/[!.]*.toml")))
     found = [read_published(path) for path in (*lookup.shipped("results/published"), *own)]
     return [paper for i, paper in enumerate(found) if paper not in found[:i]]
 
 
 def add_published(tables: list[Table], papers: Sequence[Published], protocols: Sequence[str]) -> None:
-    """Into the protocol's table at the `paper` preset, or else its last, or else a new one."""
+    """Add each paper to its protocol's table at the `paper` preset, or else to its last table or a new one."""
     wanted = [(paper, name) for paper in papers for name in paper.protocols if name in protocols or not protocols]
     for paper, name in wanted:
         own = [table for table in tables if table.protocol == name and table.is_as_published]
@@ -108,7 +108,7 @@ def _add(table: Table, paper: Published) -> None:
         if panel is new:
             table.panels.append(new)
     table.panels.sort(key=lambda panel: panel.order)
-    apart = "Published rows are as printed in their source. They were not measured here, and are not ranked."
+    caveat = "Published rows are as printed, and not ranked. Their models and budgets differ from those measured here."
     remarks = [f"On {paper.source}: {' '.join(paper.notes)}"] if paper.notes else []
-    for note in (apart, *remarks):
+    for note in (caveat, *remarks):
         table.published_notes.setdefault(note, set()).add(paper.source)

@@ -1,17 +1,18 @@
-"""Which records belong together: in one table, one ranking, one row, or one pair with their control."""
+"""The keys that decide which records share a table, a group or a row, and which control a record is paired with."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from udg_bench.progress import row_name, tuned, value_text
+from udg_bench.config.schema import dotted
+from udg_bench.progress import value_text
 from udg_bench.store.records import CodeIdentity, Record
 
 T = TypeVar("T")
-Values = frozenset[tuple[str, str]]  # settings by their full keys
+Values = frozenset[tuple[str, str]]  # settings, as pairs of full key and value
 CONTROLS = ("no-pretrain", "erm")
-_SHIPPED = CodeIdentity()
 NAMED_IN_COLUMNS = ("backbone.name", "backbone.init")
+_sections: dict[tuple[str, str], Values] = {}  # memoized, because thousands of records share a few sections
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -21,15 +22,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _full(keys: Iterable[str]) -> set[str]:
-    return {key if "." in key else f"method.{key}" for key in keys}
+def full_key(key: str) -> str:
+    return key if "." in key else f"method.{key}"
 
 
 def _without(values: Values, keys: Collection[str]) -> Values:
     return frozenset(pair for pair in values if pair[0] not in keys) if keys else values
-
-
-_sections: dict[tuple[str, str], Values] = {}  # thousands of records have the same few
 
 
 def _section(name: str, settings: dict[str, Any]) -> Values:
@@ -39,46 +37,33 @@ def _section(name: str, settings: dict[str, Any]) -> Values:
     return _sections[key]
 
 
-def _range_text(tried: dict[str, Any]) -> str:
-    ends = f"{tried.get('low')} to {tried.get('high')}"
-    if tried.get("log"):
-        ends += " on a log scale"
-    return value_text(tried.get("values", ends))
+def _range_text(space: dict[str, Any]) -> str:
+    scale = " on a log scale" if space.get("log") else ""
+    return value_text(space.get("values", f"{space.get('low')} to {space.get('high')}{scale}"))
 
 
 class Result:
-    """A record with its keys. They come from its settings, not its `cell_id`, so that any release's records merge."""
+    """A record with its grouping keys. Keys come from settings, not `cell_id`, so records of all releases merge."""
 
-    def __init__(self, record: Record, reference: bool = False) -> None:
-        self.record, self.reference = record, reference
-        self.seed, self.target = record.seed, record.target
-        self.method_title = record.method  # until all records are known: see `titles.method_titles`
-        self.code = record.code or _SHIPPED
+    def __init__(self, record: Record) -> None:
+        self.record, self.seed, self.target = record, record.seed, record.target
+        self.code = record.code or CodeIdentity()
         self.tuning = (record.tuning.rule, record.tuning.trials) if record.tuning else None
-        self.searched = _full(record.tuning.chosen if record.tuning else ())
-        self.searched_by_any = self.searched  # of the rows that were tuned as it was: see `share_searches`
-        self.varied = _full(record.ablation.keys if record.ablation else ()) | self.searched
+        self.searched = set(map(full_key, record.tuning.chosen if record.tuning else ()))
+        self.varied = set(map(full_key, record.ablation.keys if record.ablation else ())) | self.searched
+        self.variant = {key: value for key, value in record.variant.items() if key not in self.varied}
+        self.place = (record.ablation.row, record.ablation.column) if record.ablation else ("", "")
+        # These depend on the other records, so `Tabulator` sets them.
+        self.method_title = record.method
+        self.searched_by_any = self.searched  # the keys searched by any row with the same rule and number of trials
+        self.undetected_copies = 0  # copies of test images that a later run found in the same sources
 
     def _values(self, *sections: str) -> Values:
-        """Code other than the shipped counts as one more setting of its method or evaluator."""
+        """Return the fixed settings of some sections. Edited code counts as a setting of its method or evaluator."""
         codes = {"method": self.code.method, self.record.evaluator: self.code.evaluator}
         values = [_section(name, self.record.settings.get(name, {})) for name in sections]
         values += [frozenset([(f"{name}.code_id", codes[name][:8])]) for name in sections if codes.get(name)]
         return _without(frozenset().union(*values), self.varied)
-
-    @cached_property
-    def variant(self) -> dict[str, Any]:
-        """Without what an ablation or a search varies."""
-        return {key: value for key, value in self.record.variant.items() if key not in self.varied}
-
-    @property
-    def tuned(self) -> str:
-        return tuned(*self.tuning) if self.tuning else ""
-
-    @property
-    def unfinished(self) -> str:
-        progress = self.record.progress
-        return f"after {progress}% of the pretraining" if progress < 100 else ""
 
     @property
     def is_upper_bound(self) -> bool:
@@ -86,32 +71,8 @@ class Result:
 
     @property
     def is_imported_control(self) -> bool:
-        """Whether it scores weights from elsewhere, without pretraining them."""
+        """Whether it scores weights from elsewhere without pretraining them."""
         return self.record.method == "no-pretrain" and self.record.init != "scratch"
-
-    @property
-    def is_frozen(self) -> bool:
-        """Whether its evaluator left the encoder as it was."""
-        return self.record.evaluator != "finetune" and not self.record.evaluation.steps
-
-    @property
-    def code_remarks(self) -> list[str]:
-        remarks = ["edited"] if self.code.edited else []
-        if self.record.facts.version > 1:
-            remarks.append(f"version {self.record.facts.version}")
-        return remarks
-
-    @property
-    def name(self) -> str:
-        record, data = self.record, self.record.pretrain_data
-        parts = [
-            record.name or row_name(record.method, self.variant),
-            *self.code_remarks,
-            f"pretrained on {data.name}" if data and record.method not in CONTROLS else "",
-            self.tuned,
-            self.unfinished,
-        ]
-        return ", ".join(filter(None, parts))
 
     @property
     def table(self) -> Hashable:
@@ -123,8 +84,8 @@ class Result:
         return record.label_fraction, record.shots, record.label_list and record.label_list.sha256, record.evaluator
 
     @cached_property
-    def initialisation(self) -> Values:
-        """The initial encoder and how encoders are scored: all that a row shares with its control."""
+    def initialization(self) -> Values:
+        """The initial encoder and the evaluation settings: what a row shares with its control."""
         record = self.record
         values = self._values("backbone", "labels", record.evaluator)
         if any(key.startswith("backbone.") for key in self.varied - self.searched):
@@ -135,80 +96,69 @@ class Result:
 
     @cached_property
     def shared(self) -> Values:
-        """The settings that the rows of one ranking have in common."""
-        return _without(self.initialisation | self._values("budget"), self.searched_by_any)
+        """The settings that all rows of a group have in common."""
+        return _without(self.initialization | self._values("budget"), self.searched_by_any)
+
+    @property
+    def shared_but_encoder(self) -> Values:
+        return frozenset(pair for pair in self.shared if not pair[0].startswith(("backbone.", "pooling", "weights")))
 
     @cached_property
-    def circumstances(self) -> Hashable:
-        """What sets it apart beside those settings: a search, other images to pretrain on, or an unfinished run."""
+    def conditions(self) -> Hashable:
+        """What separates groups besides settings: tuning, other pretraining data, or an unfinished pretraining."""
         return self.tuning, self.record.pretrain_data and self.record.pretrain_data.sha256, self.record.progress
 
     @property
-    def ranking(self) -> Hashable:
-        return self.shared, self.circumstances
+    def group(self) -> Hashable:
+        return self.shared, self.conditions
 
     @property
-    def setting(self) -> Hashable:
-        """`ranking` without the evaluator's part."""
-        return self.shared - self._values(self.record.evaluator), self.circumstances
+    def group_but_evaluator(self) -> Hashable:
+        return self.shared - self._values(self.record.evaluator), self.conditions
 
     @cached_property
     def own(self) -> Values:
-        """The settings that are the row's own. Whether a recipe or `--set` gave them makes no difference."""
+        """The settings that may differ within a group, whether they come from a recipe or from `--set`."""
         own = frozenset() if self.record.method in CONTROLS else self._values("method", "optimizer")
         tuning = self.record.tuning
         if not tuning:
             return own
-        ranges = {(f"search.{key}", _range_text(tried)) for key, tried in tuning.space.items()}
-        return own | ranges | ((self.initialisation | self._values("budget")) - self.shared)
+        ranges = {(f"search.{key}", _range_text(space)) for key, space in tuning.space.items()}
+        return own | ranges | ((self.initialization | self._values("budget")) - self.shared)
 
     @cached_property
     def row(self) -> Hashable:
         record = self.record
-        return record.method, record.facts.version, record.name, self.own, self.circumstances, self.reference
-
-    @cached_property
-    def place(self) -> tuple[str, str]:
-        """In an ablation's grid."""
-        place = self.record.ablation
-        return (place.row, place.column) if place else ("", "")
+        return record.method, record.facts.version, record.name, self.own, self.conditions, record.reference
 
     @property
     def slot(self) -> Hashable:
-        """Two records in one slot are one measurement made twice."""
-        return self.table, self.panel, self.ranking, self.row, self.place, self.target, self.seed
+        """Two records with the same slot are repeats of one measurement."""
+        return self.table, self.panel, self.group, self.row, self.place, self.target, self.seed
 
     @cached_property
-    def exam(self) -> Hashable:
-        """The labels and the scored images."""
+    def split(self) -> Hashable:
+        """The labeled images and the test images."""
         record = self.record
         cell = record.kind, tuple(record.sources), self.target, record.labels_sha256, self.panel
         return record.data_sha256, cell, self.seed
 
-    def control_among(self, controls: Sequence["Result"]) -> "Result | None":
-        """Of those that had its exam, oldest first. One that was tuned as it was goes before an untuned one."""
+    def _has_ablated_values_of(self, control: "Result") -> bool:
+        keys = (self.varied - self.searched) & {key for key, _ in control.initialization}
+        own, theirs = dotted(self.record.settings), dotted(control.record.settings)
+        return bool(keys) and all(own.get(key) == theirs.get(key) for key in keys)
 
-        def fits(control: Result) -> bool:
+    def control_among(self, controls: Sequence["Result"]) -> "Result | None":
+        """Return the newest matching control, preferring one tuned the same way. `controls` are oldest first."""
+
+        def matches(control: Result) -> bool:
             searched = self.searched | control.searched
-            same = _without(self.initialisation, searched) == _without(control.initialisation, searched)
+            own, theirs = _without(self.initialization, searched), _without(control.initialization, searched)
+            # In an ablation, `initialization` omits the varied settings, so those are compared one by one.
+            same = own == theirs or (own < theirs and self._has_ablated_values_of(control))
             return same and control.tuning in (None, self.tuning)
 
-        def nearness(control: Result) -> tuple[bool, bool]:
-            return control.tuning == self.tuning, control.reference == self.reference
+        def closeness(control: Result) -> tuple[bool, bool]:
+            return control.tuning == self.tuning, control.record.reference == self.record.reference
 
-        return max(filter(fits, reversed(controls)), key=nearness, default=None)
-
-
-def share_searches(results: Iterable[Result]) -> None:
-    """A control searches its evaluator's settings and a method its own. With one budget, they are one ranking."""
-    for alike in grouped((r for r in results if r.tuning), lambda r: (r.table, r.tuning)):
-        searched = set().union(*(result.searched for result in alike))
-        for result in alike:
-            result.searched_by_any = searched
-
-
-def differences(sets: Sequence[Values]) -> list[str]:
-    """For each set of settings, those that not all the others share."""
-    common = frozenset.intersection(*sets)
-    own = [sorted(_without(values - common, NAMED_IN_COLUMNS)) for values in sets]
-    return [", ".join(f"{key}={value}" for key, value in pairs) for pairs in own]
+        return max(filter(matches, reversed(controls)), key=closeness, default=None)

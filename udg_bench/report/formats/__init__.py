@@ -1,4 +1,4 @@
-"""A leaderboard's tables as text, in one module for each format."""
+"""The output formats of a leaderboard."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # `--help` lists the formats, and must not wait for pydantic
     from udg_bench.report.table import Table
 
-# Each format's module and suffix.
+# The module and file suffix of each format. The module has a function `render_<format>`.
 FORMATS = {
-    "md": ("markdown", ".md"),
-    "csv": ("csv_rows", ".csv"),
-    "json": ("json_tree", ".json"),
+    "md": ("text", ".md"),
+    "csv": ("data", ".csv"),
+    "json": ("data", ".json"),
     "latex": ("latex", ".tex"),
-    "html": ("html_page", ".html"),
+    "html": ("html", ".html"),
 }
-# A pattern for the files of each suffix that udg-bench wrote. No other file is ever replaced.
+# Patterns that recognize the files that udg-bench wrote. No other file is ever overwritten.
 SIGNATURES = {
     ".md": rb"\A# Leaderboard\s+Written by `udg-bench leaderboard`",
     ".csv": rb"\Aprotocol,preset,data,.*subject,evaluator,label_fraction,",
@@ -26,5 +26,5 @@ SIGNATURES = {
 
 
 def render(tables: "Sequence[Table]", name: str) -> str:
-    text: str = import_module(f"{__name__}.{FORMATS[name][0]}").render(tables)
+    text: str = getattr(import_module(f"{__name__}.{FORMATS[name][0]}"), f"render_{name}")(tables)
     return text

@@ -1,4 +1,4 @@
-"""LaTeX with booktabs, laid out as the paper's tables are: two label fractions side by side."""
+"""LaTeX with booktabs, laid out like the DiMAE paper's tables: two label fractions side by side."""
 
 import re
 import unicodedata
@@ -6,36 +6,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 
 from udg_bench.progress import one_line
-from udg_bench.report.formats.lines import (
-    HOLE,
-    WORDS,
-    Field,
-    chance_line,
-    field,
-    fields,
-    group_heading,
-    headings,
-    setup_line,
-)
+from udg_bench.report.formats import text
+from udg_bench.report.formats.text import TEXT_COLUMNS, Field, field
 from udg_bench.report.row_identity import grouped
-from udg_bench.report.table import (
-    AVERAGE,
-    COMPUTE,
-    GAIN,
-    MEAN,
-    MEAN_RANK,
-    OVERALL,
-    SEEDS,
-    TIED,
-    UNTESTED,
-    Group,
-    Panel,
-    Row,
-    Table,
-)
+from udg_bench.report.table import COMPUTE, PARAMS, RANK, SEEDS, SOURCE_VAL, TIED, UNTESTED, Group, Panel, Row, Table
 
 _LINES_PER_FLOAT = 43
-_LINES_PER_CHOSEN_FLOAT = 48  # an author's table is meant to stay whole, and may fill its page
+_LINES_PER_CHOSEN_FLOAT = 48  # a table from a layout should stay whole, and may fill its page
 _NOTE_CHARACTERS_PER_LINE = 130
 _SIGNS = {
     **{sign: "\\" + sign for sign in "#$%&_{}"},
@@ -55,28 +32,25 @@ _PREAMBLE = r"""% Written by udg-bench leaderboard. Needs the package booktabs.
 
 
 def _character(sign: str) -> str:
-    """pdflatex stops at a character that its fonts lack, so such a one is spelled by its number."""
+    """Escape one character. One that pdflatex's fonts lack would stop it, so it becomes its code point."""
     if sign in _SIGNS:
         return _SIGNS[sign]
-    known = sign.isascii() or sign in "ßæÆøØœŒłŁ"
-    return (
-        sign
-        if known or (ord(sign) < 0x180 and _ACCENTED.fullmatch(unicodedata.normalize("NFD", sign)))
-        else f"U+{ord(sign):04X}"
-    )
+    is_accented = ord(sign) < 0x180 and _ACCENTED.fullmatch(unicodedata.normalize("NFD", sign))
+    return sign if sign.isascii() or sign in "ßæÆøØœŒłŁ" or is_accented else f"U+{ord(sign):04X}"
 
 
-def escape(text: str) -> str:
-    return re.sub(r"-(?=-)", "-{}", "".join(map(_character, unicodedata.normalize("NFC", one_line(text)))))
+def escape(plain: str) -> str:
+    return re.sub(r"-(?=-)", "-{}", "".join(map(_character, unicodedata.normalize("NFC", one_line(plain)))))
 
 
 def _text(shown: Field) -> str:
-    if shown.text == HOLE or not shown.cell:
-        return "--" if shown.text == HOLE else escape(shown.text)
+    if not shown.cell:
+        return "--" if shown.text == text.MISSING else escape(shown.text)
     mean, _, rest = shown.text.partition(" ")
     mean = mean.replace("-", "$-$")
     mean = rf"\textbf{{{mean}}}" if shown.bold else mean
-    spread = rf"{{\scriptsize\,{escape(rest.replace('± ', '±'))}}}" if rest else ""
+    rest = escape(rest.replace("± ", "±")).replace("-", "$-$")
+    spread = rf"{{\scriptsize\,{rest}}}" if rest else ""
     sign = rf"\rlap{{{_SCORE_SIGNS[shown.sign]}}}" if shown.sign else ""  # it takes no width, so numbers line up
     return mean + spread + sign
 
@@ -87,15 +61,16 @@ def _side_by_side(table: Table) -> Iterator[list[Panel]]:
 
 
 def _columns(table: Table, panels: Sequence[Panel]) -> tuple[list[str], list[str], list[str]]:
-    """Those before the panels, those of each panel, and those after them."""
-    usual = (*WORDS, *table.targets, *table.metrics, OVERALL, AVERAGE, MEAN, MEAN_RANK, GAIN, SEEDS, COMPUTE)
-    shown = [c for c in table.shown(*panels) if c in usual or table.chosen_columns or not table.preset]
-    before, after = ([c for c in shown if c in side] for side in (WORDS, (SEEDS, COMPUTE)))
+    """Return the columns before the panels, those of each panel, and those after them."""
+    shown = table.shown(*panels)
+    if table.preset and not table.chosen_columns:  # a paper's page is narrow
+        shown = [c for c in shown if c in table.targets or not (c in (SOURCE_VAL, RANK) or c.endswith(", test split"))]
+    before, after = ([c for c in shown if c in side] for side in (TEXT_COLUMNS, (PARAMS, SEEDS, COMPUTE)))
     return before, [column for column in shown if column not in (*before, *after)], after
 
 
 def _block(table: Table, panels: Sequence[Panel]) -> tuple[str, list[str]]:
-    """The alignment and the lines of panels that stand side by side."""
+    """Return the alignment and the lines of panels that stand side by side."""
     before, columns, after = _columns(table, panels)
     every, left = [*before, *columns * len(panels), *after], 1 + len(before)
     lines = []
@@ -104,11 +79,11 @@ def _block(table: Table, panels: Sequence[Panel]) -> tuple[str, list[str]]:
         starts = [left + 1 + i * len(columns) for i in range(len(panels))]
         lines.append(" & " * left + " & ".join(spans) + r" \\")
         lines.append("".join(rf"\cmidrule(lr){{{start}-{start + len(columns) - 1}}}" for start in starts))
-    lines.append(" & ".join(map(escape, headings(table, every))) + r" \\")
+    lines.append(" & ".join(map(escape, text.headings(table, every))) + r" \\")
     groups: dict[Hashable, dict[str, dict[int, Row]]] = {}  # each row in each panel, by its group and its title
     headed: dict[Hashable, Group] = {}
     for side, panel in enumerate(panels):
-        for group in panel.groups:
+        for group in text.shown_groups(table, panel):
             key: Hashable = group.source or (group.identity, group.setting)
             headed[key] = group
             for row in group.rows:
@@ -116,35 +91,35 @@ def _block(table: Table, panels: Sequence[Panel]) -> tuple[str, list[str]]:
     measured = [key for key in groups if not isinstance(key, str)]
     for key in [*measured, *(key for key in groups if key not in measured)]:
         lines.append(r"\midrule")
-        heading = group_heading(table, headed[key])
+        heading = text.group_heading(table, headed[key])
         if heading:
             lines.append(rf"\multicolumn{{{1 + len(every)}}}{{l}}{{\emph{{{escape(heading)}}}}} \\")
         for sides in groups[key].values():
             fullest = max(sides.values(), key=lambda row: len(row.marks))
-            texts = [escape(shown.text) for shown in fields(table, headed[key], fullest, before)]
+            texts = [escape(shown.text) for shown in text.fields(table, headed[key], fullest, before)]
             for side in range(len(panels)):
                 texts += [_text(field(sides[side], column)) if side in sides else "--" for column in columns]
             texts += [" / ".join(dict.fromkeys(_text(field(row, c)) for row in sides.values())) for c in after]
             lines.append(" & ".join(texts) + r" \\")
-        chance = chance_line(table, every) if key in measured[-1:] else None
+        chance = text.chance_line(table, every) if key in measured[-1:] else None
         if chance:
             lines.append(" & ".join(map(_text, chance)) + r" \\")
     return "l" * left + "c" * (1 + len(every) - left), lines
 
 
 def _height(lines: Sequence[str]) -> float:
-    """In lines of text, of which a rule takes about half."""
+    """Return the height in lines of text. A rule takes about half a line."""
     return sum(1 if line.endswith(r"\\") else 0.5 for line in lines)
 
 
 def _notes(table: Table) -> str:
-    holes = ["A dash is a score that has not been measured; its row gets no average."] if table.commands else []
-    text = escape(" ".join(filter(None, [setup_line(table), *table.notes, *holes])))
-    return text.replace(f"Beside it, {escape(TIED)}", r"Beside it, $\sim$")
+    missing = ["A dash is a score that has not been measured; its row has no average."] if table.commands else []
+    notes = escape(" ".join(filter(None, [text.setup_line(table), *table.notes, *missing])))
+    return notes.replace(f"the best. {escape(TIED)}:", r"the best. $\sim$:")
 
 
 def _floats(table: Table) -> Iterator[str]:
-    """Blocks that have the same columns share a tabular, so that they line up and shrink alike."""
+    """Yield a table's floats. Blocks with the same columns share a tabular, so that they line up and shrink alike."""
     pages: list[list[tuple[str, list[str]]]] = [[]]
     room = _LINES_PER_CHOSEN_FLOAT if table.chosen_rows else _LINES_PER_FLOAT
     room -= len(_notes(table)) // _NOTE_CHARACTERS_PER_LINE
@@ -154,7 +129,7 @@ def _floats(table: Table) -> Iterator[str]:
         pages[-1].append(block)
     notes = rf"\parbox{{\linewidth}}{{\scriptsize {_notes(table)}}}"
     if table.commands:
-        yield "\n".join(f"% To fill a hole: {one_line(command)}" for command in table.commands)
+        yield "\n".join(f"% To fill missing cells: {one_line(command)}" for command in table.commands)
     for number, page in enumerate(pages):
         continued = " (continued)" if number else ""
         caption = rf"\caption{{{escape(table.caption or f'{table.title}.')}{continued}}}"
@@ -168,5 +143,5 @@ def _floats(table: Table) -> Iterator[str]:
         yield "\n".join([*parts, notes, r"\end{table*}"])
 
 
-def render(tables: Sequence[Table]) -> str:
+def render_latex(tables: Sequence[Table]) -> str:
     return "\n\n".join([_PREAMBLE, *(part for table in tables for part in _floats(table))]) + "\n"

@@ -1,4 +1,4 @@
-"""Tables of equal work, of unfinished pretrainings, and of several draws of labels."""
+"""Tables with equal compute, unfinished pretrainings, and several label draws."""
 
 import json
 import shlex
@@ -9,7 +9,7 @@ from boards import drawn_row, groups, hit_row, row, save, with_work
 from scipy import stats
 
 
-def test_compute_is_the_counted_work_and_is_left_out_where_none_was_counted(cli, board):
+def test_compute_is_the_counted_flops_and_is_left_out_where_none_was_counted(cli, board):
     save(row("old", [40]))
     assert "Compute" not in cli("leaderboard").stdout
     save(row("light", [50], **with_work(1.234)), row("heavy", [60], **with_work(45678.0)))
@@ -20,16 +20,16 @@ def test_compute_is_the_counted_work_and_is_left_out_where_none_was_counted(cli,
     assert [own["tflop"] for own in groups(board())[0].values()] == [45678, 1.234, None]
 
 
-def test_rows_of_equal_work_are_ranked_together_and_apart_from_rows_of_equal_images(run_tiny, board):
+def test_rows_of_equal_compute_are_ranked_together_and_apart_from_rows_of_equal_images(run_tiny, board):
     options = {"results": "results", "targets": None}
-    equal_work = run_tiny(["mae", "byol"], overrides={"budget.tflop": 0.001}, **options)
-    assert len({record["pretraining"]["steps"] for record in equal_work}) > 1
+    equal_compute = run_tiny(["mae", "byol"], overrides={"budget.tflop": 0.001}, **options)
+    assert len({record["pretraining"]["steps"] for record in equal_compute}) > 1
     run_tiny("mae", **options)
     assert sorted(map(len, groups(board()))) == [1, 2]
     assert all(own["rank"] for own in max(groups(board()), key=len).values())
 
 
-def test_a_score_on_the_way_replaces_no_finished_one_and_never_leads(cli, board):
+def test_a_score_during_pretraining_replaces_no_finished_one_and_never_leads(cli, board):
     save(row("mae", [50, 51]), row("no-pretrain", [40, 42]))
     save(*(row(name, [90, 93], progress=25, created="2030-01-01T00:00:00+00:00") for name in ("mae", "byol", "dino")))
     (table,) = board()
@@ -37,12 +37,12 @@ def test_a_score_on_the_way_replaces_no_finished_one_and_never_leads(cli, board)
     assert finished["mae"]["cells"]["Avg."]["mean"] == 50.5
     assert {own["progress"] for own in early.values()} == {25}
     assert early["mae, after 25% of the pretraining"]["cells"]["Gain"]["mean"] == 50.5
-    assert "leads with 50.5%" in table["panels"][0]["headline"]
+    assert "MAE scores 50.5%" in table["panels"][0]["headline"]
     (compared,) = json.loads(cli("compare", "mae", "no-pretrain", "--json").stdout)
     assert compared["differences"][-1]["difference"] == 9.5
 
 
-def test_the_command_that_fills_a_hole_on_the_way_scores_that_point(board):
+def test_the_command_that_fills_a_cell_during_pretraining_scores_that_point(board):
     save(row("mae", [50], progress=25)[:1])
     words = shlex.split(board()[0]["commands"][0])
     assert words[words.index("--score-at") + 1] == "25"
@@ -66,8 +66,8 @@ def test_the_image_noise_of_draws_is_that_of_each_images_mean_over_them(cli):
 
 def test_the_headline_says_when_the_scores_at_hand_lack_the_control(board):
     save(row("mae", [50, 51]))
-    assert "These scores lack its control" in board()[0]["panels"][0]["headline"]
+    assert "Its gain is unknown" in board()[0]["panels"][0]["headline"]
     save(row("no-pretrain", [40, 42]))
     headline = board()[0]["panels"][0]["headline"]
-    assert "9.5 points above no pretraining" in headline
-    assert "lack its control" not in headline
+    assert "gain over no pretraining is +9.5" in headline
+    assert "unknown" not in headline

@@ -3,7 +3,7 @@
     python benchmarks/frozen_reference.py --data DIR [--cache DIR] [--dinov2]
 
 It checks ResNet-18 at 224 pixels against timm, or the start of the `dinov2` preset against transformers.
-The reference shares only the choice of labelled files with udg-bench. The exit status is 1 if
+The reference shares only the choice of labeled files with udg-bench. The exit status is 1 if
 any cell differs by more than half a point.
 """
 
@@ -23,10 +23,10 @@ from sklearn.preprocessing import StandardScaler
 from torchvision import transforms
 from transformers import AutoModel
 
+from udg_bench.report.console import Terminal
 from udg_bench.runner.plan import make_plan, open_workspace
 from udg_bench.runner.run import run_spec
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.terminal import Terminal
 
 RESNET, DINOV2, TOLERANCE, BATCH = "resnet18.a1_in1k", "facebook/dinov2-small", 0.5, 8
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of both models
@@ -75,7 +75,7 @@ def main() -> int:
     pairs: dict[float, list] = {}
     for cell, record in zip(plan.graph.cells, outcome.records, strict=True):
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
-        probe.fit(*arrays([sample.path for sample in cell.evaluate.split.labelled]))
+        probe.fit(*arrays([sample.path for sample in cell.evaluate.split.labeled]))
         target = [path for path in features if path.parent.parent.name.lower() == record.target]
         reference = 100 * probe.score(*arrays(target))
         pairs.setdefault(record.label_fraction, []).append((record.accuracy, reference))

@@ -169,7 +169,7 @@ def pretrained(settings, sources, batch, steps, workers):
 def probe(weights, settings, pretraining, cells, workers, threads):
     """Pretrain, unless this is the control, and save the weights. Returns the accuracy of each cell's linear probe.
 
-    A cell is its draws of labelled files and its target's files. Each file is embedded once.
+    A cell is its draws of labeled files and its target's files. Each file is embedded once.
     """
     torch.set_num_threads(threads)
     torch.manual_seed(0)
@@ -181,25 +181,25 @@ def probe(weights, settings, pretraining, cells, workers, threads):
     def arrays(samples):
         return np.stack([features[sample] for sample in samples]), [label for _, label in samples]
 
-    def accuracy(labelled, target):
+    def accuracy(labeled, target):
         model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
-        return 100 * model.fit(*arrays(labelled)).score(*arrays(target))
+        return 100 * model.fit(*arrays(labeled)).score(*arrays(target))
 
     with threadpool_limits(threads):
-        return [np.mean([accuracy(labelled, target) for labelled in draws]) for draws, target in cells]
+        return [np.mean([accuracy(labeled, target) for labeled in draws]) for draws, target in cells]
 
 
-def finetune(weights, settings, labelled, steps, target, workers, threads):
+def finetune(weights, settings, labeled, steps, target, workers, threads):
     """The accuracy on the target's files."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     backbone, config = vit(settings), settings["finetune"]
     backbone.load_state_dict(load_file(weights))
-    model = nn.Sequential(backbone, nn.Linear(backbone.embed_dim, 1 + max(label for _, label in labelled)))
+    model = nn.Sequential(backbone, nn.Linear(backbone.embed_dim, 1 + max(label for _, label in labeled)))
     crop = transforms.RandomResizedCrop(
         settings["encoder"]["image_size"], (config["min_crop"], 1), interpolation=BICUBIC
     )
-    images = Files(labelled, transform(settings, [crop, transforms.RandomHorizontalFlip()]))
+    images = Files(labeled, transform(settings, [crop, transforms.RandomHorizontalFlip()]))
 
     def loss(inputs, labels):
         return F.cross_entropy(model(inputs), labels)

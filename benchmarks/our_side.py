@@ -15,8 +15,8 @@ class EncoderWork:
     """One encoder of the title command. A file is a path and a class."""
 
     pretraining: tuple | None  # files, batch and steps
-    probes: list = field(default_factory=list)  # of each cell, its draws of labelled files and its target's files
-    finetunings: list = field(default_factory=list)  # labelled files, steps and the target's files
+    probes: list = field(default_factory=list)  # of each cell, its draws of labeled files and its target's files
+    finetunings: list = field(default_factory=list)  # labeled files, steps and the target's files
 
 
 def plan_for(method, preset, data, cache, **more):
@@ -59,11 +59,11 @@ def finetuning(data, cache):
     evaluation, workspace = one_cell("dimae", "small", data, cache)
     job, split, evaluator = evaluation.pretrain, evaluation.split, evaluation.evaluator
     workspace.pixels.fill(job.pixel_needs(), workspace.progress)
-    images = workspace.pixels.rows(split.labelled, job.row.settings.backbone.decoded_size)
+    images = workspace.pixels.rows(split.labeled, job.row.settings.backbone.decoded_size)
 
     def fit(is_over):
         training = FineTuning(job.init.encoder(0), True, workspace.device, is_over=is_over)
-        evaluator.cls(evaluator.config, len(split.classes), 0, training).fit(images, split.labels(split.labelled))
+        evaluator.cls(evaluator.config, len(split.classes), 0, training).fit(images, split.labels(split.labeled))
 
     return fit, evaluator.config.batch, workspace
 
@@ -130,9 +130,9 @@ def describe_table(data, cache):
         if job.row.pretrains:
             work.pretraining = files(job.images.all), job.batch_size, job.steps
         if evaluation.trains:
-            work.finetunings.insert(0, (files(split.labelled), evaluation.steps, files(split.test)))  # longest first
+            work.finetunings.insert(0, (files(split.labeled), evaluation.steps, files(split.test)))  # longest first
         else:
-            work.probes.append(([files(draw.labelled) for draw in (split, *evaluation.redrawn)], files(split.test)))
+            work.probes.append(([files(draw.labeled) for draw in (split, *evaluation.redrawn)], files(split.test)))
     return settings_of(plan), list(encoders.values())
 
 

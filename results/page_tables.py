@@ -24,7 +24,7 @@ from scipy.stats import spearmanr
 from udg_bench.report.table import Group, TableCell
 
 PANELS = [(fraction, "finetune" if fraction >= 0.1 else "linear") for fraction in FRACTIONS]  # as pacs-cross scores
-PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
+default_percents = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
 FROZEN = {
     "DeiT-S": "deit_small_patch16_224.fb_in1k",
     "DeiT-Ti": "deit_tiny_patch16_224.fb_in1k",
@@ -59,7 +59,7 @@ def probed(**where: str) -> list[str]:
 
 
 def headline() -> Lines:
-    yield "Encoder", *PERCENTS, "Seeds"
+    yield "Encoder", *default_percents, "Seeds"
     for method in ("dimae", "mae", "simclr-v2"):
         yield f"{label(method)} at `small`", *by_fraction(method, "small")
     yield "No pretraining (DeiT-Ti, 128 px)", *by_fraction("no-pretrain", "small")
@@ -74,7 +74,7 @@ def leads(preset: str, methods: Sequence[str]) -> Lines:
     table = measured("pacs-cross", preset)
     pairs = [(method, "no-pretrain") for method in methods]
     pairs += [("dimae", other) for other in methods if other != "dimae"]
-    yield "Difference", *PERCENTS
+    yield "Difference", *default_percents
     for a, b in pairs:
         yield f"{label(a)} over {label(b)}", *(gap(table, (fraction, "linear"), a, b) for fraction in FRACTIONS)
 
@@ -89,7 +89,7 @@ def leads_at_laptop() -> Lines:
 
 def table_4(preset: str, others: Sequence[str] = ()) -> Lines:
     """The `others` are methods that the paper's table lacks."""
-    yield "Method", *PERCENTS, *(f"Published, {percent}" for percent in PERCENTS)
+    yield "Method", *default_percents, *(f"Published, {percent}" for percent in default_percents)
     theirs = [
         {method: published(protocol="pacs-cross", name=name, label_fraction=f) for method, name in TABLE_4.items()}
         for f in FRACTIONS
@@ -113,7 +113,7 @@ def table_4_at_laptop() -> Lines:
 
 
 def frozen() -> Lines:
-    yield "Weights", *PERCENTS, "Seeds"
+    yield "Weights", *default_percents, "Seeds"
     for name, backbone in FROZEN.items():
         yield name, *probed(preset="paper", backbone=backbone)
     few = probed(preset="paper", backbone=FROZEN["DeiT-S"], name="no-pretrain [labels.split=val]")
@@ -133,7 +133,7 @@ def equal_work() -> Lines:
 
 def other_methods() -> Lines:
     """The probe's gain over no pretraining with seed 0, the best at 1% first."""
-    yield "Method", *(f"Gain at {percent}" for percent in PERCENTS)
+    yield "Method", *(f"Gain at {percent}" for percent in default_percents)
     probed_methods = {row["method"] for row in select(**SMALL, evaluator="linear")}
     others = sorted(probed_methods - {*TABLE_4, *CONTRASTIVE, "no-pretrain"})
     gains = {method: first_seed_gains(method, SMALL) for method in (*others, "simclr-v2", "dimae")}
@@ -147,7 +147,7 @@ def length() -> Lines:
     for method in ("dimae", "mae"):
         name = f"{method} [budget.steps=2400]"
         rows += [(method, "1,800", f"{name}, after 75% of the pretraining"), (method, "2,400", name)]
-    yield "Method", "Steps", *PERCENTS
+    yield "Method", "Steps", *default_percents
     for method, steps, name in rows:
         own = (figure("sketch", **SMALL, name=name, label_fraction=f, evaluator="linear") for f in FRACTIONS)
         yield label(method), steps, *own
@@ -205,7 +205,7 @@ def depth() -> Lines:
 
 def office_31() -> Lines:
     """The probe, and its mean with PACS's as `leaderboard --average` gives it."""
-    yield "Method", *PERCENTS, "With PACS, 1%", "With PACS, 100%", "Seeds"
+    yield "Method", *default_percents, "With PACS, 1%", "With PACS, 100%", "Seeds"
     for method in (*ON_OFFICE_31, "no-pretrain"):
         both = {"protocol": ",".join(AVERAGED), "name": method, "evaluator": "linear"}
         *scores, count = probed(protocol="office-31-cross", preset="small", name=method)

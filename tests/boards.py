@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from udg_bench.hashing import digest
-from udg_bench.store.files import write_whole
+from udg_bench.store.files import write_atomic
 from udg_bench.store.records import Record, pack
 from udg_bench.store.results import Results
 
@@ -82,5 +82,5 @@ def save(*rows, folder="results"):
     results, paths = Results(Path(folder)), []
     for record in (Record.model_validate(one) for records in rows for one in records):
         paths.append(results.path(record))
-        write_whole(paths[-1], json.dumps(record.dump(), indent=1).encode())  # with its own date, as if copied there
+        write_atomic(paths[-1], json.dumps(record.dump(), indent=1).encode())  # with its own date, as if copied there
     return paths

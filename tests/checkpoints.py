@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 
 from udg_bench.config.settings import Backbone
 from udg_bench.weights.loading import load_pretrained
-from udg_bench.weights.metadata import Wish
+from udg_bench.weights.metadata import WeightsRequest
 
 TINY = "vit_w32_d2_h2_p8"
 BARE_SETTINGS = {"pooling": "token", "normalization": "imagenet"}  # needed to load a bare checkpoint of `tiny_vit`
@@ -43,7 +43,7 @@ def zeros(state):
 def imported(source, name=TINY, named=True, size=32, **settings):
     """Load weights as a user's --init does. With `size=None` they run at their native size."""
     backbone = Backbone(name, str(source), size or 48, **settings)
-    return load_pretrained(Wish(backbone, named, sized=size is not None, antialias=True))
+    return load_pretrained(WeightsRequest(backbone, named, sized=size is not None, antialias=True))
 
 
 def load(*arguments, **settings):

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from udg_bench.api import evaluate, load_encoder, run
+    from udg_bench.api import evaluate, fit, load_classifier, load_encoder, run
     from udg_bench.config.lookup import method_class
     from udg_bench.config.plugins import register_method
     from udg_bench.config.settings import Optimizer
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from udg_bench.evaluation.plugin import register_evaluator
     from udg_bench.methods.base import Batch, LoopMethod, Method
     from udg_bench.nn.encoder import Encoder
+    from udg_bench.nn.stylemix import style_mix
 
 __all__ = [
     "Batch",
@@ -29,15 +30,18 @@ __all__ = [
     "UserError",
     "View",
     "evaluate",
+    "fit",
+    "load_classifier",
     "load_encoder",
     "method_class",
     "register_evaluator",
     "register_method",
     "run",
+    "style_mix",
 ]
 
 _HOMES = {
-    "api": ("evaluate", "load_encoder", "run"),
+    "api": ("evaluate", "fit", "load_classifier", "load_encoder", "run"),
     "data.augment": ("View",),
     "data.sampler": ("Sources",),
     "errors": ("UserError",),
@@ -45,6 +49,7 @@ _HOMES = {
     "config.lookup": ("method_class",),
     "methods.base": ("Batch", "LoopMethod", "Method"),
     "nn.encoder": ("Encoder",),
+    "nn.stylemix": ("style_mix",),
     "config.plugins": ("register_method",),
     "config.settings": ("Optimizer",),
 }

@@ -12,7 +12,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Libraries turn a Ctrl-C during their import into all kinds of errors, and nothing is under way then."""
+    """Exit at once on Ctrl-C during an import, which libraries would turn into all kinds of errors."""
     if any("importlib._bootstrap" in outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame)):
         os.write(2, b"\nInterrupted.\n")
         os._exit(128 + number)

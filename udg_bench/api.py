@@ -10,11 +10,13 @@ import pandas as pd
 from torch import nn
 
 from udg_bench.errors import UserError
+from udg_bench.nn.classifier import Classifier
 from udg_bench.nn.encoder import Encoder
+from udg_bench.report.console import Terminal
 from udg_bench.runner.run import run_spec
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.terminal import Terminal
 from udg_bench.store.cache import Cache
+from udg_bench.tools import fit as fitting
 from udg_bench.tools.export import find_encoder
 from udg_bench.weights.external import ExternalModule
 from udg_bench.weights.feature_file import GivenFeatures
@@ -88,6 +90,22 @@ def evaluate(
     return _run_to_frame(replace(spec, given=given), quiet)
 
 
-def load_encoder(source: str | Path, *, cache: str | Path | None = None) -> Encoder:
-    """Load an encoder on the CPU from an exported folder, a record's file or a record's `encoder_id`."""
-    return find_encoder(source, Cache(cache))
+def fit(method: str, data: str | Path | None, out: str | Path, *, quiet: bool = False, **options: Any) -> Classifier:
+    """Train a classifier on every domain of `data` as `udg-bench fit` does, write it to `out` and return it.
+
+    The keywords are as for `run`. The result's `validation_accuracy` is on held-out images of the training domains.
+    """
+    if options.get("dry_run"):
+        raise UserError("udg_bench.fit has no dry run. Use `udg-bench fit --dry-run`.")
+    model, _ = fitting.fit(RunSpec.of(methods=method, data=data, **options), Path(out).expanduser(), Terminal(quiet))
+    return cast(Classifier, model)
+
+
+def load_classifier(model: str | Path) -> Classifier:
+    """Load a folder that `fit` wrote, on the CPU. Its `predict` and `predict_proba` take files or PIL images."""
+    return Classifier.load(Path(model).expanduser())
+
+
+def load_encoder(source: str | Path, *, cache: str | Path | None = None, results: str | Path | None = None) -> Encoder:
+    """Load an encoder on the CPU from an exported folder, or from a record's file, `id` or `encoder_id`."""
+    return find_encoder(source, Cache(cache), results, Terminal(only_warnings=True))

@@ -12,11 +12,11 @@ class JobError(UserError):
     """One job failed to produce a score. The other jobs continue."""
 
 
-class UnsoundError(JobError):
-    """The trained weights failed a check, so the training's checkpoints must not be resumed."""
+class InvalidWeightsError(JobError):
+    """Trained weights failed a check, so the training's checkpoints must not be resumed."""
 
 
-class DivergedError(UnsoundError):
+class DivergedError(InvalidWeightsError):
     """A loss, weight or feature is not finite, or the loss did not fall. The same settings would fail again."""
 
 

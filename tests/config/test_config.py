@@ -6,7 +6,7 @@ import pytest
 from helpers import png_bytes
 
 from udg_bench.config import lookup
-from udg_bench.config.schema import Count, Proper, build, decode_file, parse_value, read_recipe, read_text
+from udg_bench.config.schema import Count, OpenUnitInterval, build, decode_file, parse_value, read_recipe, read_text
 from udg_bench.errors import UserError
 
 RECIPE = 'schema_version =\xa0"1"\nclass = "udg_bench.methods.mae:MAE"\ntitle = "Café"\n\n[method]\nmask_ratio = 0.5\n'
@@ -69,7 +69,7 @@ def test_an_empty_file_is_text_and_a_binary_one_is_not():
 
 @dataclass(frozen=True)
 class Inner:
-    share: Proper = 0.5
+    share: OpenUnitInterval = 0.5
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from helpers import make_method
 from torch import nn
 
 import udg_bench
-from udg_bench.errors import JobError, UnsoundError
+from udg_bench.errors import InvalidWeightsError, JobError
 from udg_bench.runner.trial import pretrain, scored_encoder
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
@@ -86,7 +86,7 @@ def test_a_wrapped_layer_is_scored_by_its_merged_weights_and_the_method_stays_as
 @pytest.mark.parametrize("fault", [{"activation": torch.relu}, {"scale": 0.5}])
 def test_an_adapter_that_cannot_merge_or_a_wrong_merge_is_refused(fault):
     method, _ = wrapped_mae(**fault)
-    with pytest.raises(UnsoundError, match="other features"):
+    with pytest.raises(InvalidWeightsError, match="other features"):
         scored_encoder(method, method.encoder.spec)
 
 
@@ -101,7 +101,7 @@ def test_an_adapter_that_cannot_merge_or_a_wrong_merge_is_refused(fault):
 def test_missing_or_misnamed_merged_weights_are_named(merged, words):
     method, _ = wrapped_mae()
     method.merged_weights = lambda: merged
-    with pytest.raises(UnsoundError, match=words):
+    with pytest.raises(InvalidWeightsError, match=words):
         scored_encoder(method, method.encoder.spec)
 
 
@@ -109,7 +109,7 @@ def test_a_larger_encoder_is_refused():
     method, _ = make_method("mae")
     shared = method.encoder.spec
     method.encoder = udg_bench.Encoder(replace(shared, arguments=shared.arguments | {"depth": 5}))
-    with pytest.raises(UnsoundError, match="another architecture"):
+    with pytest.raises(InvalidWeightsError, match="another architecture"):
         scored_encoder(method, shared)
 
 

@@ -116,4 +116,7 @@ def test_an_ablation_of_the_evaluator_has_a_control_for_each_value(board):
         save([record("mae", "art", 50, ablation=place, settings={"linear.c": c}, **shared)])
         save([record("no-pretrain", "art", 20 + int(c), settings={"linear.c": c}, **shared)])
     notes = [note for note in board()[0]["notes"] if note.startswith("No pretraining")]
-    assert [(note.split()[3], note.split()[-1]) for note in notes] == [("21.0", "linear.c=1.0)."), ("29.0", "linear.c=9.0).")]
+    assert [(note.split()[3], note.split()[-1]) for note in notes] == [
+        ("21.0", "linear.c=1.0)."),
+        ("29.0", "linear.c=9.0)."),
+    ]

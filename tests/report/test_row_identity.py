@@ -207,7 +207,9 @@ def test_commands_name_all_that_made_a_row(board):
 
 def test_a_users_records_stand_beside_the_reference(cli, board):
     Path("results/runs").mkdir(parents=True)
-    write_packed(Path("results/runs/ours.jsonl"), [*map(Record.model_validate, row("a", [50, 51]) + row("b", [40, 42]))])
+    write_packed(
+        Path("results/runs/ours.jsonl"), [*map(Record.model_validate, row("a", [50, 51]) + row("b", [40, 42]))]
+    )
     before = groups(board())[0]
     save([record("a", "art", 70, created="2099")])
     (table,) = board()

@@ -18,7 +18,7 @@ def test_each_draw_scores_as_a_list_of_its_labels_would(run_tiny, tiny, tmp_path
     options = {"preset": "smoke", "data": tiny, "targets": "photo", "fractions": 9, "seeds": [0, 1]}
     spec = RunSpec.of(methods="no-pretrain,mae", protocol="folder-cross", overrides={"labels.draws": 3}, **options)
     cells = make_plan(spec, open_workspace(spec, Progress())).graph.cells
-    drawn = [[split.labelled for split in (cell.evaluate.split, *cell.evaluate.redrawn)] for cell in cells]
+    drawn = [[split.labeled for split in (cell.evaluate.split, *cell.evaluate.redrawn)] for cell in cells]
     assert drawn[:2] == drawn[2:]  # for every method
     assert len({labels.sha256 for seed in drawn[:2] for labels in seed}) == 6
     for labels, accuracy in zip(drawn[0], record["draws"], strict=True):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ACCUMULATING, CPU, PRETRAINING, make_method, refused
+from udg_bench.runner.memory import Fitter, MemoryStrategy
 
 from udg_bench.config import lookup
 from udg_bench.engine.group import ALONE
@@ -17,7 +18,6 @@ from udg_bench.engine.recompute import BY_BLOCKS
 from udg_bench.engine.snapshot import tensors_of
 from udg_bench.methods.base import Training
 from udg_bench.progress import Progress
-from udg_bench.runner.memory import Fitter, Saving
 from udg_bench.runner.rows import Rows
 from udg_bench.runner.spec import RunSpec
 
@@ -95,7 +95,7 @@ def test_two_small_steps_foretell_a_large_one(recompute):
     request = RunSpec(("simclr-v2",), "", backbone="vit_w32_d2_h2_p4")
     init, (row,) = Rows(request, lookup.preset_chain("smoke"), Progress()).resolve()
     fitter = Fitter(row, init, Training((9, 9, 9), 1, 48, 0, row.settings.optimizer, CPU), 1, None)
-    assert fitter._need(Saving(recompute=recompute), 48) == pytest.approx(fitter._peak(48, recompute), rel=0.15)
+    assert fitter._need(MemoryStrategy(recompute=recompute), 48) == pytest.approx(fitter._peak(48, recompute), rel=0.15)
 
 
 @pytest.fixture

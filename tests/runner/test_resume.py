@@ -11,7 +11,7 @@ from processes import SMALL, Forked, finish, logs, marks, outcomes, small_folder
 
 import udg_bench
 from udg_bench.engine.optim import ScheduledOptimizer
-from udg_bench.errors import UnsoundError
+from udg_bench.errors import InvalidWeightsError
 from udg_bench.store import checkpoints
 
 CELLS = [*SMALL, "--targets=art", "--fractions=50", "--set=budget.steps=10", "--set=finetune.min_steps=11"]
@@ -161,7 +161,7 @@ def test_older_code_and_hidden_state_do_not_resume_unnoticed(cli, interrupt):
 
 
 def test_a_full_disk_is_one_message_and_keeps_the_last_checkpoint(cli, monkeypatch):
-    options, original = [*CELLS, "--method=mae", "--evaluator=linear", "--checkpoint-every=0"], checkpoints.write_whole
+    options, original = [*CELLS, "--method=mae", "--evaluator=linear", "--checkpoint-every=0"], checkpoints.write_atomic
 
     def write(path, *pieces, durable):
         with monkeypatch.context() as patch:
@@ -169,10 +169,10 @@ def test_a_full_disk_is_one_message_and_keeps_the_last_checkpoint(cli, monkeypat
                 patch.setattr(os, "fsync", lambda _: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left")))
             original(path, *pieces, durable=durable)
 
-    monkeypatch.setattr(checkpoints, "write_whole", write)
+    monkeypatch.setattr(checkpoints, "write_atomic", write)
     refused(cli(*options), "Cannot write to the cache", "No space left")
     assert not list(Path("cache").rglob("*.partial"))
-    monkeypatch.setattr(checkpoints, "write_whole", original)
+    monkeypatch.setattr(checkpoints, "write_atomic", original)
     result = cli(*options)
     assert marks("start") == [0, 3]
     same_as_unbroken(cli, options, result.stdout)
@@ -189,7 +189,7 @@ def test_metrics_go_to_a_file_and_to_tensorboard(cli):
 
 def test_the_checkpoint_of_a_job_that_failed_its_checks_is_never_resumed(cli, monkeypatch):
     def refuse(method, shared):
-        raise UnsoundError("the method changed the encoder's layers")
+        raise InvalidWeightsError("the method changed the encoder's layers")
 
     options = [*CELLS, "--method=mae", "--evaluator=linear", "--checkpoint-every=0"]
     with monkeypatch.context() as patch:  # as when several GPUs have changed a layer

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import refused
 from PIL import Image
+from udg_bench.runner.ledger import JobTracker
 
 import udg_bench
 from udg_bench.progress import Progress
@@ -21,7 +22,6 @@ from udg_bench.report.row_identity import Result
 from udg_bench.runner.checkpoint import CacheCheckpointer
 from udg_bench.runner.graph import Graph
 from udg_bench.runner.launch.local import run_inline
-from udg_bench.runner.ledger import Ledger
 from udg_bench.runner.plan import open_workspace
 from udg_bench.runner.run import plan_run, run_spec
 from udg_bench.runner.spec import RunSpec
@@ -125,10 +125,10 @@ def test_a_trial_is_scored_on_images_that_neither_it_learns_from_nor_the_run_sco
     for cell, search in searches.items():
         for folds in search.trials.values():
             for job in (fold.evaluate for fold in folds):
-                scored, seen = set(job.split.test), {*job.split.labelled, *job.pretrain.images.all}
+                scored, seen = set(job.split.test), {*job.split.labeled, *job.pretrain.images.all}
                 assert scored
                 assert {sample.split for sample in scored} == {"train"}
-                assert not scored & set(job.split.labelled)
+                assert not scored & set(job.split.labeled)
                 assert not (scored | seen) & set(cell.evaluate.split.test)
                 assert rule == "source" or not {s.domain for s in scored} & {s.domain for s in seen}
             assert len(folds) == (1 if rule == "source" else 3)
@@ -214,7 +214,7 @@ def test_workers_share_the_trials_and_one_that_is_killed_decides_nothing(tiny, m
         sizes.append(len(graph.jobs))
         for number, job in enumerate(graph.jobs):
             if number not in killed:
-                run_inline(pickle.loads(pickle.dumps(Graph.of([job]))), workspace, Ledger(workspace, sweep))
+                run_inline(pickle.loads(pickle.dumps(Graph.of([job]))), workspace, JobTracker(workspace, sweep))
 
     monkeypatch.setattr("udg_bench.runner.launch.slurm.run_array", run_array)
     monkeypatch.setattr("shutil.which", lambda name: name)

@@ -29,7 +29,7 @@ from udg_bench.config import lookup
 from udg_bench.errors import UserError
 from udg_bench.report.commands import row_command
 from udg_bench.report.row_identity import Result
-from udg_bench.runner.rows import wished_weights
+from udg_bench.runner.rows import weights_request
 from udg_bench.store.results import read_record
 
 SMALL = "vit_small_patch16_224"
@@ -123,7 +123,7 @@ def test_weights_run_at_their_own_size_unless_the_user_sets_one(run_tiny, tiny, 
 
 def test_a_presets_size_is_for_its_own_weights():
     def is_sized(preset, **overrides):
-        return wished_weights(lookup.preset_chain(preset), {f"backbone.{k}": v for k, v in overrides.items()}).sized
+        return weights_request(lookup.preset_chain(preset), {f"backbone.{k}": v for k, v in overrides.items()}).sized
 
     assert is_sized("small")
     assert is_sized("small", init="imagenet")

@@ -6,20 +6,7 @@ from typing import Any
 
 import click
 
-from udg_bench.cli import (
-    authoring,
-    data,
-    doctor,
-    housekeeping,
-    leaderboard,
-    listing,
-    options,
-    plot,
-    rerun,
-    run,
-    speed,
-    transfer,
-)
+from udg_bench.cli import authoring, data, housekeeping, leaderboard, listing, machine, models, options, plot, run
 from udg_bench.engine.allocator import keep_freed_memory
 from udg_bench.errors import UserError
 
@@ -33,7 +20,7 @@ class _Group(options.Commands):
                 raise
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt as stop:
-            click.echo("\nInterrupted. The same command carries on from here.", err=True)
+            click.echo("\nInterrupted. The same command resumes from here.", err=True)
             ctx.exit(128 + getattr(stop, "number", signal.SIGINT))
 
 
@@ -54,20 +41,22 @@ def main() -> None:
 for command in (
     run.run,
     run.evaluate,
+    models.fit,
+    models.predict,
     leaderboard.leaderboard,
     leaderboard.compare,
-    rerun.rerun,
-    speed.speed,
-    doctor.doctor,
+    run.rerun,
+    machine.speed,
+    machine.doctor,
     housekeeping.status,
     housekeeping.cache_,
     listing.list_,
     listing.settings,
     authoring.new_method,
     authoring.check_method,
-    transfer.export,
-    transfer.embed,
-    transfer.predictions,
+    models.export,
+    models.embed,
+    models.predictions,
     data.data,
     plot.plot,
 ):

@@ -52,8 +52,8 @@ def check_method(name: str, **typed: Any) -> None:
     """Test a method on a tiny model: its loss, its features, its seed and its saved state."""
     spec = options.spec(methods=name, **typed)
 
+    from udg_bench.report.console import Terminal
     from udg_bench.runner.rows import Rows
-    from udg_bench.runner.terminal import Terminal
     from udg_bench.tools.check_method import Checks
 
     init, rows = Rows(spec, lookup.preset_chain("smoke"), Terminal()).resolve()

@@ -24,7 +24,7 @@ def get(name: str, cache: str | None) -> None:
     where to get it.
     """
     from udg_bench.data.catalog import Catalog
-    from udg_bench.runner.terminal import Terminal
+    from udg_bench.report.console import Terminal
     from udg_bench.store.cache import Cache
 
     click.echo(Catalog(None, Cache(cache), Terminal()).get(name))
@@ -50,8 +50,8 @@ def check(
 
     from udg_bench.data.catalog import Catalog
     from udg_bench.data.inspection import findings
+    from udg_bench.report.console import Terminal, print_report
     from udg_bench.report.data_table import report
-    from udg_bench.runner.terminal import Terminal, print_report
     from udg_bench.store.cache import Cache
 
     name, where = (what, data) if what in DATASETS else ("folder", what)

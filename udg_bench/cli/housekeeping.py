@@ -11,7 +11,7 @@ import click
 from udg_bench.cli import options
 from udg_bench.config import parse
 from udg_bench.errors import UserError, unknown
-from udg_bench.progress import plural, size_text
+from udg_bench.progress import format_size, plural
 from udg_bench.store import housekeeping
 from udg_bench.store.cache import Cache
 from udg_bench.store.sweeps import JobStatus, State, Sweep
@@ -69,10 +69,10 @@ def cache_(context: click.Context, cache: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([{"name": k, "entries": len(s), "bytes": sum(s)} for k, s in sizes.items()], indent=1))
         return
-    click.echo(f"{store.root}: {size_text(sum(item.size for item in found))}")
+    click.echo(f"{store.root}: {format_size(sum(item.size for item in found))}")
     click.echo(f"{'kind':<12}{'entries':>8}{'size':>10}  removing it costs")
     for kind, own in sizes.items():
-        click.echo(f"{kind:<12}{len(own):>8,}{size_text(sum(own)):>10}  {housekeeping.KINDS[kind]}")
+        click.echo(f"{kind:<12}{len(own):>8,}{format_size(sum(own)):>10}  {housekeeping.KINDS[kind]}")
 
 
 @cache_.command()
@@ -98,5 +98,5 @@ def prune(
     if chosen and not dry_run:
         housekeeping.remove(store, chosen)
     parts = ", ".join(f"{count:,} of {name}" for name, count in Counter(item.kind for item in chosen).items())
-    total = size_text(sum(item.size for item in chosen))
+    total = format_size(sum(item.size for item in chosen))
     click.echo(f"{'Would remove' if dry_run else 'Removed'} {total}: {parts}." if chosen else "Nothing to remove.")

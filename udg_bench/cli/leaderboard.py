@@ -15,7 +15,7 @@ from udg_bench.config import parse
 from udg_bench.errors import UserError, listing
 from udg_bench.progress import plural
 from udg_bench.report import formats
-from udg_bench.store.files import check_replaceable, write_whole
+from udg_bench.store.files import check_replaceable, write_atomic
 
 if TYPE_CHECKING:
     from udg_bench.report.layout import Leaderboard
@@ -118,8 +118,8 @@ def leaderboard(
     if form in formats.FORMATS:
         sys.stdout.buffer.write(formats.render(tables, str(form)).encode())  # UTF-8, whatever the terminal's locale
     else:
+        from udg_bench.report.console import print_report
         from udg_bench.report.formats import terminal
-        from udg_bench.runner.terminal import print_report
 
         print_report(terminal.leaderboard(tables))
 
@@ -129,7 +129,7 @@ def _write(files: dict[Path, str], folder: Path) -> None:
         check_replaceable(path, formats.SIGNATURES[path.suffix])
     try:
         for path, text in files.items():
-            write_whole(path, text.encode())
+            write_atomic(path, text.encode())
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder with --out.") from None
     click.echo(f"Wrote {', '.join(path.name for path in files)} in {folder}.")
@@ -160,8 +160,8 @@ def compare(a: str, b: str, as_json: bool, **filters: Any) -> None:
     `compare linear finetune`, compare every row under both.
     """
     from udg_bench.report.compare import compare as compare_rows
+    from udg_bench.report.console import print_report
     from udg_bench.report.formats import terminal
-    from udg_bench.runner.terminal import print_report
 
     found = compare_rows(load_tables(**filters), a, b)
     if as_json:

@@ -55,7 +55,7 @@ def _evaluators(plugins: lookup.Plugins) -> list[dict[str, Any]]:
 def _print(headings: list[str], rows: list[list[str]]) -> None:
     from rich.table import Column, Table
 
-    from udg_bench.runner.terminal import print_table
+    from udg_bench.report.console import print_table
 
     table = Table(Column(headings[0], no_wrap=True), *headings[1:], box=None, pad_edge=False)
     for row in rows:

@@ -73,6 +73,7 @@ backbone = of("backbone")
 cache = of("cache")
 data = of("data")
 plugins = of("plugins")
+record_lookup = click.option("--results", metavar="DIR", help="Where to look up a record's id. [default: ./results]")
 device = click.option("--device", default="auto", show_default=True, metavar=OPTIONS["device"].metavar)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 

@@ -40,17 +40,19 @@ def plot() -> None:
 
 
 def _plot_records(kind: str, out: Path | None, **filters: Any) -> None:
-    from udg_bench.report import figures_charts
+    from udg_bench.report import charts
     from udg_bench.report.figures import output_files
 
     png, pdf = output_files(out or Path(kind))
     tables = load_tables(**filters)
     first_only = kind == "compute" and not (filters["fractions"] or filters["shots"])
-    charts = figures_charts.make_charts(kind, tables, first_only)
-    omitted = list(dict.fromkeys(name for chart in charts for name in chart.omitted))
+    panels = charts.make_charts(kind, tables, first_only)
+    omitted = list(dict.fromkeys(name for chart in panels for name in chart.omitted))
     if omitted:
-        click.echo(f"Warning: points are left out of these rows, which lack scores or a control:{listing(omitted)}", err=True)
-    figures_charts.draw(kind, charts, png)
+        click.echo(
+            f"Warning: points are left out of these rows, which lack scores or a control:{listing(omitted)}", err=True
+        )
+    charts.draw(kind, panels, png)
     click.echo(f"Wrote {png} and {pdf}.")
 
 
@@ -61,10 +63,10 @@ def _plot_run(kind: str, out: Path | None, methods: tuple[str, ...], **typed: An
     if kind == "progress" and not spec.score_at:
         raise UserError("plot progress draws scores during pretraining. Give the run's --score-at, such as 25,50.")
 
+    from udg_bench.report.console import Terminal
     from udg_bench.report.figures import output_files
     from udg_bench.runner.plan import open_workspace
     from udg_bench.runner.run import plan_run
-    from udg_bench.runner.terminal import Terminal
     from udg_bench.tools.plot import draw
 
     png, pdf = output_files(out or Path(kind))

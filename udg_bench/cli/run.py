@@ -1,4 +1,4 @@
-"""`udg-bench run` and `udg-bench evaluate`."""
+"""`udg-bench run`, `evaluate` and `rerun`."""
 
 import json
 import sys
@@ -11,6 +11,8 @@ import click
 
 from udg_bench.cli import options
 from udg_bench.config import lookup
+from udg_bench.errors import UserError
+from udg_bench.progress import one_line
 from udg_bench.runner.spec import RunSpec
 
 
@@ -51,9 +53,9 @@ def _run(spec: RunSpec, as_json: bool) -> None:
     lookup.protocol(spec.protocol)  # report a typo before the slow import of torch
 
     from udg_bench.engine import signals
-    from udg_bench.report.run_table import report
+    from udg_bench.report.console import Terminal, print_report
+    from udg_bench.report.formats.terminal import report
     from udg_bench.runner.run import run_spec
-    from udg_bench.runner.terminal import Terminal, print_report
     from udg_bench.runner.workspace import is_follower
 
     with signals.raising(), redirect_stdout(sys.stderr):  # a method's own prints must not corrupt the JSON
@@ -69,3 +71,34 @@ def _run(spec: RunSpec, as_json: bool) -> None:
         click.echo(err=True)
         print_report(report(outcome.records, outcome.planned))
     outcome.raise_failures()
+
+
+@click.command()
+@click.argument("record")
+@options.record_lookup
+@options.of("data", "cache", "plugins", "device")
+@click.option("--init", metavar="FILE", help="The initial weights, if they came from a file.")
+@click.option("--labels", metavar="FILE", multiple=True, help="The record's label lists, if it has any.")
+@click.option("--pretrain-data", metavar="DIR", help="The data that it was pretrained on, if that was not --data.")
+@click.option("--tolerance", type=float, default=0.0, metavar="POINTS", help="The difference that counts as agreement.")
+@options.as_json
+def rerun(record: str, results: str | None, tolerance: float, as_json: bool, **chosen: Any) -> None:
+    """Recompute a RECORD from its own settings, without cached results, and say whether the score agrees.
+
+    RECORD is its file, or the start of its id.
+    """
+    if not tolerance >= 0:
+        raise UserError(f"--tolerance takes points of accuracy, at least 0, not {tolerance:g}.")
+    from udg_bench.store.results import find_record
+
+    recorded = find_record(record, results)
+
+    from udg_bench.engine import signals
+    from udg_bench.report.console import Terminal
+    from udg_bench.tools.rerun import repeat
+
+    with signals.raising(), redirect_stdout(sys.stderr):
+        verdict = repeat(recorded, tolerance, Terminal(), **chosen)
+    click.echo(json.dumps(verdict.dump(), indent=1) if as_json else "\n".join(map(one_line, verdict.lines())))
+    if not verdict.agrees:
+        sys.exit(1)

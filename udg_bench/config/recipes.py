@@ -174,7 +174,7 @@ class Ablation:
 class Protocol:
     name: str
     description: str = ""
-    kind: Literal["cross-domain", "in-domain", "development", "development-across"] = "cross-domain"
+    kind: Literal["cross-domain", "in-domain", "development", "development-across", "fit"] = "cross-domain"
     dataset: str = "folder"
     data: str | None = None  # like --data, relative to the protocol's file
     sources: tuple[str, ...] = ()  # default: every domain but the target

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from udg_bench.config.schema import Count, Natural, Positive, Share, TomlTable, Weight, defaults
+from udg_bench.config.schema import Count, Natural, NonNegative, Positive, TomlTable, UnitInterval, defaults
 from udg_bench.errors import UserError
 from udg_bench.hashing import plain
 
@@ -121,10 +121,10 @@ class Optimizer:
     lr: Positive = 1e-3
     # The batch size that `lr` refers to, for linear scaling. 0: no scaling.
     lr_batch: Natural = 0
-    weight_decay: Weight = 0.05
+    weight_decay: NonNegative = 0.05
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     momentum: Beta = 0.9
-    warmup: Share = 0.04  # fraction of all steps
+    warmup: UnitInterval = 0.04  # fraction of all steps
     schedule: Schedule = "cosine"
     # For pretrained weights. The encoder is frozen for this fraction of the steps while new heads and decoders
     # train. It then follows its own schedule, at `encoder_rate` times `lr`.

@@ -12,8 +12,8 @@ from udg_bench.data.names import canonical
 from udg_bench.errors import unknown
 from udg_bench.hashing import digest
 
-UNLABELLED = "unlabelled"  # this spelling is part of dataset digests
-SPLITS = ("train", "val", UNLABELLED)
+UNLABELED = "unlabelled"  # this spelling is part of dataset digests
+SPLITS = ("train", "val", UNLABELED)
 UNUSED_CLASS = "class not used by the protocol"
 ValueRange = tuple[float, float]  # the pixel values that map to black and to white
 
@@ -124,17 +124,17 @@ class Dataset:
 
     def pretraining_shards(self, domain: str) -> list[Shard]:
         """Return the shards of a source domain that pretraining may see."""
-        shards = (self.shard(domain, "train"), self.shard(domain, UNLABELLED))
+        shards = (self.shard(domain, "train"), self.shard(domain, UNLABELED))
         return [shard for shard in shards if len(shard)]
 
     @cached_property
-    def labelled_domains(self) -> tuple[str, ...]:
+    def labeled_domains(self) -> tuple[str, ...]:
         return tuple(d for d in self.domains if len(self.shard(d, "train")) or len(self.shard(d, "val")))
 
     def gaps(self) -> dict[str, list[str]]:
         """Return the missing classes of each labeled domain that lacks any."""
         present = {(sample.domain, sample.label) for sample in self.samples}
-        missing = {d: [c for c in self.classes if (d, c) not in present] for d in self.labelled_domains}
+        missing = {d: [c for c in self.classes if (d, c) not in present] for d in self.labeled_domains}
         return {domain: labels for domain, labels in missing.items() if labels}
 
     @cached_property

@@ -12,7 +12,7 @@ from udg_bench.data.io.folders import Survey, named_subfolders
 from udg_bench.data.io.index import Entry, ReadOptions, build_dataset
 from udg_bench.data.io.tree import read_domains
 from udg_bench.errors import UserError
-from udg_bench.progress import Progress, enumerated
+from udg_bench.progress import Progress, join_names
 from udg_bench.store.cache import Cache
 
 
@@ -40,7 +40,7 @@ class ReadRequest:
         ]
         others = sorted({entry.label for entry in entries} - {"", *official.classes})
         if others:
-            differences.append(f"it has other classes ({enumerated(others)})")
+            differences.append(f"it has other classes ({join_names(others)})")
         if len(entries) > found.total():
             differences.append(f"it has unlabeled images ({len(entries) - found.total():,})")
         present = {entry.domain for entry in entries}

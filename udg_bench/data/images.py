@@ -9,7 +9,7 @@ import struct
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -186,10 +186,12 @@ class DecodedImage:
         image = image if image.mode == "RGB" else image.convert("RGB")
         return image if self.transpose is None else image.transpose(self.transpose)
 
-    def standalone_rgb(self) -> Image.Image:
-        """Convert outside a dataset, where a high-depth image's range is fitted to its own values."""
+    def standalone_rgb(self, ranges: Mapping[str, ValueRange] | None = None) -> Image.Image:
+        """Convert outside a dataset. A high-depth image takes the range of its depth, or one fitted to its values."""
         if not self.depth:
             return self.rgb()
+        if ranges and self.depth in ranges:
+            return self.rgb(ranges[self.depth])
         values = self.values()
         finite = values[np.isfinite(values)]
         return self.rgb(fit_range(float(finite.min()), float(finite.max())) if finite.size else None)
@@ -259,10 +261,10 @@ def read_image(path: Path) -> Image.Image:
     return decode(read_file(path)).standalone_rgb()
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image, ranges: Mapping[str, ValueRange] | None = None) -> Image.Image:
     """Convert an open image as its file would be read: upright, in 8-bit RGB."""
     image.load()
-    return DecodedImage(image, b"", _depth(image), _orientation(image, b"")).standalone_rgb()
+    return DecodedImage(image, b"", _depth(image), _orientation(image, b"")).standalone_rgb(ranges)
 
 
 def resize(image: Image.Image, size: int) -> NDArray[np.uint8]:
@@ -272,6 +274,7 @@ def resize(image: Image.Image, size: int) -> NDArray[np.uint8]:
 
 CHUNK = 256
 _END_OF_JPEG = b"\xff\xd9"  # the decoder then fills the missing part with gray
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -298,20 +301,33 @@ def _is_huge(data: bytes) -> bool:
     return False
 
 
-def map_decoded(
-    samples: Sequence[Sample], use: Callable[[DecodedImage, Sample], T]
+def _map_threaded(
+    items: Sequence[S], read: Callable[[S], bytes], use: Callable[[DecodedImage, S], T]
 ) -> Iterator[T | UnreadableImageError]:
-    """Decode the samples on several threads, and yield `use(image, sample)` or the error for each, in order."""
     one_at_a_time = threading.Lock()
 
-    def read(sample: Sample) -> T | UnreadableImageError:
+    def process(item: S) -> T | UnreadableImageError:
         try:
-            data = _verified_bytes(sample)
+            data = read(item)
             with one_at_a_time if _is_huge(data) else nullcontext():
-                return use(decode(data), sample)
+                return use(decode(data), item)
         except UnreadableImageError as error:
             return error
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for start in range(0, len(samples), CHUNK):
-            yield from pool.map(read, samples[start : start + CHUNK])
+        for start in range(0, len(items), CHUNK):
+            yield from pool.map(process, items[start : start + CHUNK])
+
+
+def map_decoded(
+    samples: Sequence[Sample], use: Callable[[DecodedImage, Sample], T]
+) -> Iterator[T | UnreadableImageError]:
+    """Decode the samples on several threads, and yield `use(image, sample)` or the error for each, in order."""
+    return _map_threaded(samples, _verified_bytes, use)
+
+
+def read_resized(
+    paths: Sequence[Path], size: int, ranges: Mapping[str, ValueRange]
+) -> Iterator[NDArray[np.uint8] | UnreadableImageError]:
+    """Decode files outside a dataset on several threads, and yield the pixels or the error for each, in order."""
+    return _map_threaded(paths, read_file, lambda image, _: resize(image.standalone_rgb(ranges), size))

@@ -58,5 +58,3 @@ def _are_similar(words: list[str], other_words: list[str]) -> bool:
     if max(len(one), len(other)) < _MIN_LETTERS or abs(len(one) - len(other)) > 2:
         return False
     return SequenceMatcher(None, one, other).ratio() >= _MIN_SIMILARITY
-
-

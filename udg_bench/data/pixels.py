@@ -170,21 +170,32 @@ def assign_value_ranges(
 
     The range of each depth is fitted to `sources`, a subset of the samples, or to all samples if no source has it.
     """
-    high_depth = [sample for sample in samples if sample.high_depth]
-    measured = _measure(high_depth, cache, progress) if high_depth else {}
-    by_depth: dict[str, dict[Sample, ValueStats]] = {}
-    for sample in high_depth:
-        if stats := measured.get(sample.sha256):
-            by_depth.setdefault(stats.depth, {})[sample] = stats
     changed = {}
-    for depth, stats_of in by_depth.items():
-        fitted = _shared_range([stats_of[s] for s in sources if s in stats_of] or list(stats_of.values()))
+    for depth, fitted, stats_of in _fit_ranges(samples, sources, cache, progress):
         _check_range(depth, stats_of, fitted)
         progress.note(f"In the {depth} images ({len(stats_of):,}), {fitted[0]:g} is black and {fitted[1]:g} is white.")
         for sample, stats in stats_of.items():
             if fitted != (0, default_white(depth == "float", stats.maximum)) or not stats.is_finite:
                 changed[sample] = replace(sample, sha256=image_digest(sample.sha256, fitted), value_range=fitted)
     return [changed.get(sample, sample) for sample in samples]
+
+
+def fit_value_ranges(samples: Sequence[Sample], sources: Sequence[Sample], cache: Cache) -> dict[str, ValueRange]:
+    """Return the range that `assign_value_ranges` uses for each depth."""
+    return {depth: fitted for depth, fitted, _ in _fit_ranges(samples, sources, cache, Progress())}
+
+
+def _fit_ranges(
+    samples: Sequence[Sample], sources: Sequence[Sample], cache: Cache | None, progress: Progress
+) -> Iterator[tuple[str, ValueRange, dict[Sample, ValueStats]]]:
+    high_depth = [sample for sample in samples if sample.high_depth]
+    measured = _measure(high_depth, cache, progress) if high_depth else {}
+    by_depth: dict[str, dict[Sample, ValueStats]] = {}
+    for sample in high_depth:
+        if stats := measured.get(sample.sha256):
+            by_depth.setdefault(stats.depth, {})[sample] = stats
+    for depth, stats_of in by_depth.items():
+        yield depth, _shared_range([stats_of[s] for s in sources if s in stats_of] or list(stats_of.values())), stats_of
 
 
 def _value_stats(image: DecodedImage, sample: Sample) -> ValueStats:

@@ -1,4 +1,4 @@
-"""Tuning the C allocator. It holds for the whole process, so only our own commands do it, and never an import."""
+"""Tune the C allocator. This affects the whole process, so only commands do it, never an import."""
 
 import ctypes
 import os
@@ -11,9 +11,9 @@ _LARGEST = 2**31 - 1
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, so every step on a CPU would fault its activations in again.
+    """Stop glibc from returning large blocks to the system, unless the user tunes the allocator.
 
-    This stops that for the rest of the process, unless the user tunes the allocator.
+    Otherwise every CPU step would page-fault its activations in again.
     """
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:

@@ -1,4 +1,4 @@
-"""Where a run computes, and in which precision."""
+"""The device and precision of a run, and seeding."""
 
 import os
 import platform
@@ -68,10 +68,10 @@ class Device:
         return torch.autocast(self.where.type, _HALF.get(self.precision), enabled=self.precision in _HALF)
 
     @contextmanager
-    def quickest_attention(self) -> Iterator[None]:
-        """On a CPU in bf16, plain matrix products have a far quicker backward pass than torch's fused attention.
+    def fastest_attention(self) -> Iterator[None]:
+        """Use plain matrix products for attention on a CPU in bf16, where the fused backward pass is far slower.
 
-        It must cover the backward pass too, in which activation checkpointing computes the attention again.
+        The block must include the backward pass, in which activation checkpointing recomputes attention.
         """
         if self.where.type != "cpu" or self.precision != "bf16":
             yield
@@ -85,15 +85,15 @@ class Device:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
 
     def loss_scaler(self) -> torch.amp.GradScaler:
-        """Small gradients would round to zero in fp16. In another precision it does nothing."""
+        """Return a loss scaler, which keeps small fp16 gradients from underflowing. It is disabled otherwise."""
         return torch.amp.GradScaler(self.where.type, enabled=self.precision == "fp16")
 
     def pixels(self, images: Tensor) -> Tensor:
-        """uint8 to float32 in [0, 1] on the device."""
+        """Convert uint8 images to float32 in [0, 1] on the device."""
         return send(images, self.where).float().div_(255)
 
     def has_room_for(self, size: int) -> bool:
-        """Whether to keep so many bytes of images on the device. Most of a GPU is needed for activations."""
+        """Return whether to keep `size` bytes of images on the GPU, most of which activations need."""
         return self.is_cuda and size < available(self.where) / 8
 
     def synchronize(self) -> None:
@@ -108,12 +108,12 @@ class Device:
 
 
 def _own_gpu() -> int:
-    """NCCL needs each process to see all the GPUs of its node, so its place on the node names its own."""
+    """Return this rank's GPU index. NCCL needs each process to see all the GPUs of its node."""
     return int(os.environ["LOCAL_RANK"]) if launched_size() > 1 else 0
 
 
 def _half_precision(capability: tuple[int, int]) -> str:
-    """Ampere brought bf16, and Volta the tensor cores that make fp16 quick."""
+    """Return bf16 from Ampere on, fp16 from Volta on (the first with tensor cores), and otherwise float32."""
     return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "float32"
 
 
@@ -126,7 +126,7 @@ def _apple() -> Device:
 
 
 def _processor() -> str:
-    """Virtual machines give several generations one name, and the kernels decide a result's last bits."""
+    """Name the CPU and its kernels, which decide a result's last bits. A VM's model name alone is too vague."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -136,7 +136,7 @@ def _processor() -> str:
 
 @contextmanager
 def repeatable(where: torch.device) -> Iterator[None]:
-    """On every card, float32 is float32 and never TF32, and cuDNN does not choose its algorithms by timing them."""
+    """Turn off TF32 and cuDNN's autotuning inside the block, so that results do not depend on the GPU model."""
     with ExitStack() as stack:
         for owner, name in _GPU_SHORTCUTS if where.type == "cuda" else ():
             with suppress(RuntimeError):  # the program has chosen for itself, through torch's newer settings

@@ -1,4 +1,4 @@
-"""Why torch cannot use an NVIDIA GPU that the machine has, and how to mend it."""
+"""Explain why torch cannot use an installed NVIDIA GPU, and how to fix that."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _BUILDS = "pytorch.org/get-started lists the builds"
 
 @cache
 def installed_gpus() -> list[tuple[str, str]]:
-    """The name and the driver's version of each card, by the driver's own account."""
+    """Return the name and driver version of each GPU, from nvidia-smi."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         lines = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
@@ -23,7 +23,7 @@ def installed_gpus() -> list[tuple[str, str]]:
 
 
 def obstacle(index: int = 0) -> str:
-    """Nothing if torch can use the card, if there is none, or if the user has hidden it."""
+    """Return why torch cannot use a GPU, or an empty string if it can, if there is none, or if it is hidden."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own, which do not say what to do
         if torch.cuda.is_available():
@@ -41,7 +41,7 @@ def obstacle(index: int = 0) -> str:
 
 
 def _lacks_kernels(index: int) -> str:
-    """A kernel serves later cards of its own generation, and PTX (`compute_`) serves all later cards."""
+    """Check torch's kernels. A binary one runs on later GPUs of its generation, and PTX on all later GPUs."""
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     kernels = [(kind, (int(major), int(minor))) for kind, major, minor in built]
     card = torch.cuda.get_device_capability(index)

@@ -1,4 +1,4 @@
-"""The processes that share one training, as torchrun starts them."""
+"""Collective operations among the processes that share one training under torchrun."""
 
 import atexit
 import os
@@ -23,7 +23,7 @@ _PATIENCE = timedelta(days=30)  # the other processes wait while the first one f
 
 
 class _Gather(torch.autograd.Function):
-    """`counts` holds each process's number of rows. A collective needs equal sizes, so the shorter ones are padded."""
+    """An all-gather with gradients. `counts` holds each process's number of rows; shorter tensors are padded."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int]) -> Tensor:
@@ -42,19 +42,19 @@ class _Gather(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Collectives:
-    """The default is one process alone, for which every operation does nothing."""
+    """A process group. The default is a single process, for which every operation is the identity."""
 
     rank: int = 0
     size: int = 1
     control: Any = None  # a process group on the host, so that agreeing on something never waits for a GPU
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every process's rows, in order. Gradients flow back to the process that made them."""
+        """Concatenate the rows of all processes. Gradients flow back to the process that made them."""
         gathered: Tensor = _Gather.apply(rows, self.counts(len(rows))) if self.size > 1 else rows
         return gathered
 
     def counts(self, own: int) -> list[int]:
-        """Every process's number. Their shares of a batch differ where their count does not divide it."""
+        """Gather one integer from each process."""
         counts = torch.zeros(self.size, dtype=torch.int64)
         counts[self.rank] = own
         dist.all_reduce(counts, group=self.control)
@@ -64,7 +64,7 @@ class Collectives:
         return self.gather(value.detach()[None]).mean(dim=0) if self.size > 1 else value
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some process has it set."""
+        """Return, for each flag, whether any process has it set."""
         if self.size == 1:
             return list(flags)
         counts = torch.tensor(flags, dtype=torch.int32)
@@ -72,7 +72,7 @@ class Collectives:
         return [count > 0 for count in counts.tolist()]
 
     def share(self, message: bytes = b"") -> bytes:
-        """The first process's message, on all of them."""
+        """Broadcast bytes from rank 0."""
         if self.size == 1:
             return message
         length = torch.tensor(len(message))
@@ -84,7 +84,7 @@ class Collectives:
         return bytes(body)
 
     def share_job(self, job: Any = None) -> Any:
-        """Likewise for an object of the first process's own making."""
+        """Broadcast an object that rank 0 built."""
         jobs = [job]
         if self.size > 1:
             dist.broadcast_object_list(jobs, 0, self.control)
@@ -92,7 +92,7 @@ class Collectives:
 
     @contextmanager
     def global_batch_norm(self, model: nn.Module, on_cuda: bool) -> Iterator[None]:
-        """BatchNorm takes its statistics from all processes. torch's synchronised one refuses CPU tensors."""
+        """Make BatchNorm use the statistics of all processes. torch's SyncBatchNorm refuses CPU tensors."""
         hooks = []
         if self.size > 1 and on_cuda:
             synchronize_batch_norm(model)
@@ -127,7 +127,7 @@ class _Widened:
 
 
 def synchronize_batch_norm(model: nn.Module) -> None:
-    """With timm's converter, since torch's drops the activation that timm keeps inside its BatchNorm."""
+    """Convert to SyncBatchNorm with timm, since torch's converter drops the activation that timm fuses in."""
     convertible = [kind.forward for kind in (_BatchNorm, BatchNormAct2d, nn.SyncBatchNorm, SyncBatchNormAct)]
     for norm in model.modules():
         if isinstance(norm, _BatchNorm) and type(norm).forward not in convertible:
@@ -139,13 +139,13 @@ ALONE = Collectives()
 
 
 def launched_size() -> int:
-    """How many processes torchrun started."""
+    """Return the number of processes that torchrun started, or 1."""
     size = os.environ.get("WORLD_SIZE", "1")
     return int(size) if size.isdecimal() and {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= set(os.environ) else 1
 
 
 def join(where: torch.device) -> Collectives:
-    """The group that torchrun started, or this process alone."""
+    """Join the process group that torchrun started, if there is one."""
     if launched_size() < 2:
         return ALONE
     if where.type == "cuda":

@@ -32,14 +32,14 @@ def never(step: int) -> bool:
 
 
 class Checkpointer:
-    """Where a training keeps its checkpoints. This base class keeps none."""
+    """Stores a training's checkpoints. This base class stores none."""
 
     def load(self) -> bytes:
-        """The snapshot to carry on from, or nothing."""
+        """Return the snapshot to resume from, or empty bytes."""
         return b""
 
     def is_due(self, step: int) -> bool:
-        """Whether to write a checkpoint, now that `step` steps are done."""
+        """Return whether to write a checkpoint after `step` steps."""
         return False
 
     def save(self, step: int, capture: Callable[[], bytes]) -> None:
@@ -47,18 +47,18 @@ class Checkpointer:
 
 
 class Logger:
-    """Where a training's metrics go. This base class drops them."""
+    """Receives a training's metrics. This base class drops them."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        """One step's loss, its terms and the learning rate. Steps count from 1."""
+        """Log one step's loss, its terms and the learning rate. Steps count from 1."""
 
     def watch(self, step: int, model: nn.Module) -> None:
-        """A look at the model after each step, which must leave it as it is."""
+        """Inspect the model after a step, without changing it."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """What to train."""
+    """A model with its optimizers and its loss."""
 
     model: nn.Module
     optimizers: Sequence[ScheduledOptimizer]
@@ -68,11 +68,11 @@ class Task:
     parts: Callable[[int], Sequence[Loss]]  # a step's loss on this process, as parts to differentiate one by one
     before_step: Callable[[int], None] = lambda step: None
     after_step: Callable[[int], None] = lambda step: None
-    is_over: Callable[[int], bool] = never  # asked with the steps that are done, for a trial that ends early
+    is_over: Callable[[int], bool] = never  # takes the steps done so far, and ends a timing early
 
 
 class _Computing(nn.Module):
-    """DDP wants a loss to come out of a module's `forward`."""
+    """Wraps a loss function, because DDP needs the loss to come from a module's `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class _Computing(nn.Module):
 def differentiating(
     model: nn.Module, group: Collectives, scaler: torch.amp.GradScaler | None = None
 ) -> Iterator[Callable[[Sequence[Loss]], Terms]]:
-    """A function that leaves the global batch's gradient in `model`, and returns that batch's loss."""
+    """Yield a function that leaves the global batch's gradient in `model`, and returns that batch's loss."""
     parallel = None
 
     def backward(parts: Sequence[Loss]) -> Terms:
@@ -111,7 +111,7 @@ def differentiating(
 def train(
     task: Task, advance: Advance, checkpoint: Checkpointer, logger: Logger, group: Collectives = ALONE
 ) -> list[float]:
-    """Returns every step's loss. One that is not finite stops the job, before any checkpoint holds it."""
+    """Train, and return each step's loss. A non-finite loss raises before any checkpoint can hold it."""
     kept, scaler = group.share(checkpoint.load()), task.device.loss_scaler()
     losses = snapshot.restore(kept, task.model, task.optimizers, scaler) if kept else []
     del kept
@@ -123,7 +123,7 @@ def train(
         seeded(task.seed),
         torch.enable_grad(),
         repeatable(task.device.where),
-        task.device.quickest_attention(),
+        task.device.fastest_attention(),
         differentiating(task.model, group, scaler) as backward,
         signals.Deferred() as held,
     ):

@@ -1,4 +1,4 @@
-"""How much memory a device has left, and the peak of what some work takes."""
+"""Measure a device's available memory, and the peak memory of some work."""
 
 import ctypes
 import gc
@@ -11,53 +11,55 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 GIB = 1 << 30
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def release(where: torch.device) -> None:
-    """Give a GPU back what finished work has left on it."""
+    """Return a GPU's cached memory to the driver."""
     if where.type != "cpu":
         gc.collect()
         getattr(torch, where.type).empty_cache()
 
 
 def available(where: torch.device) -> float:
-    """Bytes: what is free on a GPU, and what the machine, its container or its SLURM job has otherwise."""
+    """Return the free bytes of a GPU, or else the memory of the machine, its container or its SLURM job."""
     if where.type == "cuda":
         release(where)
         return torch.cuda.mem_get_info(where)[0]
     if where.type == "mps":
         return torch.mps.recommended_max_memory()
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):  # Windows does not tell
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    limits = [float(psutil.virtual_memory().total)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit, in cgroup v2 and v1
+        with suppress(OSError, ValueError):
+            limits.append(int((_CGROUP / name).read_text()))
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20 or math.inf)
     return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """cuDNN, cuBLAS, cuFFT and the CPU's allocator each have words of their own for it.
+    """Recognize the messages of cuDNN, cuBLAS, cuFFT and the CPU's allocator.
 
-    cuDNN also says that it finds no engine or algorithm when each of them needs more memory than is left.
+    cuDNN also reports that it finds no engine or algorithm when each needs more memory than is left.
     """
-    words = "out of memory|can't allocate memory|ALLOC_FAILED|ALLOCATION_FAILED"
+    words = "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|ALLOCATION_FAILED"
     words += "|unable to find an engine|Unable to find a valid cuDNN algorithm"
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(words, str(error)))
 
 
 class TensorMeter(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made while it is entered, for as long as they live."""
+    """Counts the bytes of the live tensors that were created inside it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float = math.inf) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.limit = limit
         self.held: int = 0
         self.peak: int = 0
 
@@ -67,6 +69,8 @@ class TensorMeter(TorchDispatchMode):
         for storage in {id(storage): storage for storage in _storages(result) if id(storage) not in given}.values():
             self.add(storage.nbytes())
             weakref.finalize(storage, self.add, -storage.nbytes())
+        if self.held > self.limit:
+            raise torch.OutOfMemoryError(f"out of memory: tensors exceed the limit of {self.limit:,.0f} bytes")
         return result
 
     def add(self, size: int) -> None:
@@ -79,8 +83,20 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
 
 
 @contextmanager
+def tensor_peak(where: torch.device, limit: float) -> Iterator[Callable[[], int]]:
+    """Yield a function for the peak bytes of new tensors. On a CPU, `limit` raises before the system would kill us."""
+    if where.type == "cuda":
+        before = torch.cuda.memory_allocated(where)
+        torch.cuda.reset_peak_memory_stats(where)
+        yield lambda: torch.cuda.max_memory_allocated(where) - before
+    else:
+        with TensorMeter(limit) as meter:
+            yield lambda: meter.peak
+
+
+@contextmanager
 def peak_memory(where: torch.device) -> Iterator[Callable[[], int | None]]:
-    """Gives the most bytes held since: by tensors on a GPU, and otherwise by the whole process, where Linux tells."""
+    """Yield a function for the peak bytes: of tensors on a GPU, or else of the whole process (only on Linux)."""
     if where.type == "cuda":
         torch.cuda.reset_peak_memory_stats(where)
         yield lambda: torch.cuda.max_memory_allocated(where)

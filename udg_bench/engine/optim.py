@@ -1,4 +1,4 @@
-"""Optimisers with their schedules."""
+"""Optimizers and learning rate schedules."""
 
 import math
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ def lr_factor(settings: Optimizer, step: int, steps: int) -> float:
 
 
 class ScheduledOptimizer:
-    """Its schedule spans the steps from `first` to `steps`."""
+    """An optimizer whose learning rate schedule spans the steps from `first` to `steps`."""
 
     def __init__(
         self, parameters: Parameters, settings: Optimizer, batch_size: int, steps: int, first: int = 0
@@ -55,13 +55,13 @@ class ScheduledOptimizer:
         return self._peak * lr_factor(self._settings, step - self._first, self._steps - self._first)
 
     def prepare(self, step: int) -> None:
-        """Before `first` its parameters take no gradient, which also spares their backward pass."""
+        """Freeze the parameters before step `first`, which also saves their backward pass."""
         for group in self.optimizer.param_groups if self._first else []:
             for parameter in group["params"]:
                 parameter.requires_grad_(step >= self._first)
 
     def step(self, step: int, scaler: torch.amp.GradScaler | None = None) -> None:
-        """A `scaler` that has scaled the loss skips an update whose gradient overflowed."""
+        """Update the parameters. With a `scaler`, an update whose gradient overflowed is skipped."""
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr(step)
         if scaler and any(p.grad is not None for group in self.optimizer.param_groups for p in group["params"]):

@@ -1,4 +1,4 @@
-"""Saving memory by computing activations again in the backward pass. The loss still sees the whole batch.
+"""Save memory by recomputing activations in the backward pass. The loss still sees the whole batch.
 
 Only networks run twice. Augmentation, the loss, queues and momentum updates run once, as in a plain step.
 """
@@ -21,11 +21,11 @@ BY_BLOCKS = 1
 
 @contextmanager
 def recomputing(model: nn.Module, chunks: int) -> Iterator[None]:
-    """For one forward pass. With 0 `chunks`, nothing changes.
+    """Apply recomputation to one forward pass. 0 `chunks` turns it off.
 
-    With `BY_BLOCKS` it is activation checkpointing: each block keeps only its input, and sees the whole batch.
-    With more it is gradient caching: each network keeps only its output, and runs forward and backward on one chunk
-    of the batch at a time. That needs networks that treat each image alone, so no BatchNorm.
+    `BY_BLOCKS` is activation checkpointing: each block keeps only its input, and sees the whole batch. More chunks
+    give gradient caching: each network keeps only its output, and runs forward and backward on one chunk at a time.
+    That needs networks that treat each image independently, so no BatchNorm.
     """
     if not chunks:
         yield
@@ -41,7 +41,7 @@ def recomputing(model: nn.Module, chunks: int) -> Iterator[None]:
 
 
 def _networks(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The calls whose arguments and result all have a row for each image."""
+    """Yield the calls whose arguments and result all have a row for each image."""
     for module in model.modules():
         if isinstance(module, Encoder):
             yield module, "pooled"
@@ -52,7 +52,7 @@ def _networks(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The innermost members of lists and sequences that have layers of their own."""
+    """Return the innermost members of module lists and sequences that have layers of their own."""
     found = []
     for child in model.children():
         has_layers = any(list(layer.parameters()) for layer in child.children())
@@ -77,7 +77,7 @@ class _Recomputer:
         return torch.cat([self._checkpointed(module, function, *chunk) for chunk in chunks])
 
     def _checkpointed(self, module: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
-        """torch repeats the random draws and autocast. The second pass gets copies of the buffers to update."""
+        """Checkpoint one call. torch repeats random draws and autocast; the second pass updates copies of buffers."""
         is_repeat = False
 
         def run(*args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Stopping on a signal: at once, or during training after the step that is under way."""
+"""Stop on a signal: at once, or during training after the current step."""
 
 import signal
 import threading
@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 # SLURM, through submitit, sends SIGUSR2 shortly before a job's time is up.
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
+# Windows kills at once on SIGTERM. Its Ctrl-Break arrives as SIGBREAK, which leaves time for a checkpoint.
+STOP_REQUEST: int = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM)
 
 
 class Stopped(KeyboardInterrupt):
@@ -18,7 +20,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def _handled(handler: Callable[[int, Any], None], numbers: Collection[int] = _SIGNALS) -> Iterator[None]:
-    own = threading.current_thread() is threading.main_thread()  # only it may set handlers
+    own = threading.current_thread() is threading.main_thread()  # other threads cannot set handlers
     wanted = [number for number in numbers if own and signal.getsignal(number) not in (signal.SIG_IGN, None)]
     before = {number: signal.signal(number, handler) for number in wanted}
     try:
@@ -30,7 +32,7 @@ def _handled(handler: Callable[[int, Any], None], numbers: Collection[int] = _SI
 
 @contextmanager
 def raising(but: Collection[int] = ()) -> Iterator[None]:
-    """SIGTERM and SIGUSR2 unwind the stack as Ctrl-C does, `but` for the signals that keep their handlers."""
+    """Make stop signals unwind the stack as Ctrl-C does. Those in `but` keep their handlers."""
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)
@@ -40,7 +42,7 @@ def raising(but: Collection[int] = ()) -> Iterator[None]:
 
 
 class Deferred:
-    """Holds signals back until `deliver`, or until it is left. A second Ctrl-C does not wait."""
+    """Defers signals until `deliver` or the end of the block. A second Ctrl-C is not deferred."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
@@ -57,7 +59,7 @@ class Deferred:
             signal.raise_signal(number)
 
     def deliver(self) -> None:
-        """To the program's own handlers, which may let it carry on. If none came here, another process got one."""
+        """Pass the signals to the program's handlers, which may ignore them. Without any, another rank got one."""
         self.received = self.received or [signal.SIGTERM]
         self.__exit__(None)
         self.__enter__()

@@ -1,4 +1,4 @@
-"""All that a training needs to carry on, as the bytes of a safetensors file.
+"""Serialize everything that a training needs to resume, as a safetensors file.
 
 Data order, random draws and the schedule are functions of the seed and the step, so they need no state.
 """
@@ -18,7 +18,7 @@ from udg_bench.engine.optim import ScheduledOptimizer
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Copies on the host, none sharing memory with another."""
+    """Return a model's state as separate copies on the CPU."""
     state = model.state_dict()
     return {
         name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -28,7 +28,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def details_of(model: nn.Module) -> Any:
-    """A method's `details` as JSON gives them back, whatever they hold."""
+    """Return a method's `details` after a round trip through JSON."""
     return json.loads(json.dumps(getattr(model, "details", {}), default=str, skipkeys=True), parse_constant=str)
 
 
@@ -44,11 +44,11 @@ def capture(
     for name, facts in {"details": details_of(model), "loss_scaler": scaler.state_dict()}.items():
         if facts:
             tensors[name] = torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
-    return _serialised({**tensors, "losses": torch.tensor(losses, dtype=torch.float64)})
+    return _serialize({**tensors, "losses": torch.tensor(losses, dtype=torch.float64)})
 
 
-def _serialised(tensors: dict[str, Tensor]) -> bytes:
-    """What safetensors' `save` gives, with one copy on the host where that holds two or three."""
+def _serialize(tensors: dict[str, Tensor]) -> bytes:
+    """Serialize as safetensors' `save` does, but with one copy in host memory instead of two or three."""
     header, end = {}, 0
     for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):  # so that each one is aligned
         value = tensors[name]
@@ -76,7 +76,7 @@ def _name(dtype: torch.dtype) -> str:
 def restore(
     snapshot: bytes, model: nn.Module, optimizers: Sequence[ScheduledOptimizer], scaler: GradScaler | None = None
 ) -> list[float]:
-    """Returns the loss of every step so far."""
+    """Load a snapshot into a model and its optimizers, and return the loss of every step so far."""
     tensors = load(snapshot)
     weights = {name.removeprefix("model/"): value for name, value in tensors.items() if name.startswith("model/")}
     model.load_state_dict({**model.state_dict(), **weights})

@@ -1,7 +1,7 @@
 """The evaluator interface, and the metrics computed from an evaluator's predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from udg_bench.data.pixels import ImageRows
 from udg_bench.engine.device import Device
-from udg_bench.engine.loop import Checkpointer, Logger, never
+from udg_bench.engine.loop import Checkpointer, Logger
 from udg_bench.nn.encoder import Encoder
 from udg_bench.progress import Advance
 from udg_bench.store.records import pack
@@ -37,7 +37,6 @@ class FineTuning:
     advance: Advance = lambda done, remark: None
     checkpoint: Checkpointer = field(default_factory=Checkpointer)
     logger: Logger = field(default_factory=Logger)
-    is_over: Callable[[int], bool] = never  # see `Task`
     validation: Validation | None = None  # only if the evaluator `needs_validation`
 
 
@@ -61,7 +60,7 @@ class Evaluator(ABC):
         self.config, self.n_classes, self.seed, self.training = config, n_classes, seed, training
 
     @classmethod
-    def version_for(cls, n_classes: int, is_vit: bool = True) -> int:
+    def version_for(cls, n_classes: int, is_vit: bool) -> int:
         """Return the version for one task, so that a change to some tasks keeps the other tasks' records valid."""
         return cls.version
 
@@ -95,7 +94,9 @@ def accuracy(hits: NDArray[np.bool_]) -> float | None:
     return 100 * int(hits.sum()) / len(hits) if len(hits) else None
 
 
-def measures(predicted: Classes, truth: Classes, classes: Sequence[str], held_out: Sequence[bool]) -> dict[str, Any]:
+def accuracy_fields(
+    predicted: Classes, truth: Classes, classes: Sequence[str], held_out: Sequence[bool]
+) -> dict[str, Any]:
     """Compute a record's accuracy fields. Classes absent from the target do not count in the balanced accuracy."""
     hits = predicted == truth
     held_out_hits = hits[list(held_out)]
@@ -113,7 +114,7 @@ def measures(predicted: Classes, truth: Classes, classes: Sequence[str], held_ou
     }
 
 
-def over_draws(draws: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def average_draws(draws: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Average the accuracies and metrics over label draws. Counts are the first draw's."""
     first, *others = draws
     averaged = first | {"draws": [draw["accuracy"] for draw in draws]}

@@ -16,7 +16,7 @@ from lightly.loss import BarlowTwinsLoss
 from lightly.models.modules.heads import BarlowTwinsProjectionHead
 from torch import Tensor
 
-from udg_bench.config.schema import Positive, Proper, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, Positive, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views
@@ -26,10 +26,10 @@ from udg_bench.methods.views import byol_views
 class BarlowTwinsConfig:
     hidden_width: Width = 8192
     output_width: Width = 8192
-    redundancy_weight: Weight = 0.0051  # the paper's lambda
+    redundancy_weight: NonNegative = 0.0051  # the paper's lambda
     loss_scale: Positive = 0.024
-    min_crop: Proper = 0.08
-    colour: Weight = 1.0
+    min_crop: OpenUnitInterval = 0.08
+    colour: NonNegative = 1.0
 
 
 class BarlowTwins(LoopMethod):

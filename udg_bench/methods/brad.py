@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Positive, Weight, Width
+from udg_bench.config.schema import NonNegative, Positive, Width
 from udg_bench.methods.base import Batch
 from udg_bench.methods.momentum_contrast import ContrastConfig, MomentumContrast
 from udg_bench.nn.contrastive import Held, Queue, positive_log_probability, unit
@@ -32,8 +32,8 @@ class BrADConfig(ContrastConfig):
     canny_sigma: Positive = 1.0  # pixels
     stretch: bool = False  # the encoder sees each edge map scaled to fill [0, 1]
     head_batch_norm: bool = False
-    edge_weight: Weight = 1.0
-    domain_weight: Weight = 1.0
+    edge_weight: NonNegative = 1.0
+    domain_weight: NonNegative = 1.0
     classifier_widths: tuple[Width, ...] = (1024, 512, 256)
 
 

@@ -10,7 +10,7 @@ swap, and jitter, grey and blur after it; the rest is our SimCLR v2's.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from udg_bench.config.schema import Share
+from udg_bench.config.schema import UnitInterval
 from udg_bench.data.augment import View
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch
@@ -20,8 +20,8 @@ from udg_bench.nn.stylemix import swap_low_frequencies
 
 @dataclass(frozen=True)
 class BSSConfig(SimCLRConfig):
-    min_area: Share = 0.02  # fraction of the spectrum that takes the donor's amplitudes
-    max_area: Share = 1.0
+    min_area: UnitInterval = 0.02  # fraction of the spectrum that takes the donor's amplitudes
+    max_area: UnitInterval = 1.0
 
     def __post_init__(self) -> None:
         if self.min_area > self.max_area:

@@ -10,7 +10,7 @@ from lightly.loss import NegativeCosineSimilarity
 from lightly.models.modules.heads import BYOLPredictionHead, BYOLProjectionHead
 from torch import Tensor
 
-from udg_bench.config.schema import Proper, Share, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, UnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views
@@ -21,9 +21,9 @@ from udg_bench.nn.momentum import MomentumCopy, rising
 class BYOLConfig:
     hidden_width: Width = 4096
     output_width: Width = 256
-    momentum: Share = 0.996  # rises to 1
-    min_crop: Proper = 0.08
-    colour: Weight = 1.0
+    momentum: UnitInterval = 0.996  # rises to 1
+    min_crop: OpenUnitInterval = 0.08
+    colour: NonNegative = 1.0
 
 
 class BYOL(LoopMethod):

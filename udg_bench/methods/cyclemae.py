@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Positive, Weight
+from udg_bench.config.schema import NonNegative, Positive
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
@@ -33,8 +33,8 @@ from udg_bench.nn.patches import unpatchify
 @dataclass(frozen=True)
 class CycleMAEConfig(AutoencoderConfig):
     normalize_patches: bool = False
-    cycle_weight: Weight = 1.0
-    contrast_weight: Weight = 0.1
+    cycle_weight: NonNegative = 1.0
+    contrast_weight: NonNegative = 0.1
     temperature: Positive = 0.2
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from udg_bench.config.schema import Proper, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.nn.information import InformationConstraints
@@ -21,10 +21,10 @@ from udg_bench.nn.information import InformationConstraints
 
 @dataclass(frozen=True)
 class DeepAllConfig:
-    domain_weight: Weight = 0.1
-    information_weight: Weight = 0.1
+    domain_weight: NonNegative = 0.1
+    information_weight: NonNegative = 0.1
     hidden_width: Width = 512
-    min_crop: Proper = 0.7
+    min_crop: OpenUnitInterval = 0.7
 
 
 class DeepAllMI(LoopMethod):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Share
+from udg_bench.config.schema import UnitInterval
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
 from udg_bench.nn.stylemix import Mix, mix, other_domain_weights
@@ -22,7 +22,7 @@ from udg_bench.nn.stylemix import Mix, mix, other_domain_weights
 @dataclass(frozen=True)
 class DiMAEConfig(AutoencoderConfig):
     normalize_patches: bool = False  # it would remove the style that the decoders must restore
-    max_lambda: Share = 1.0  # lambda ~ U(0, max_lambda)
+    max_lambda: UnitInterval = 1.0  # lambda ~ U(0, max_lambda)
     mix: Mix = "cp-stylemix"  # the others are the ablations of Tables 5 and 6
     decoders: Literal["per-domain", "shared"] = "per-domain"  # Table 7
 

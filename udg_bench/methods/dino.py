@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from udg_bench.config.schema import Positive, Share
+from udg_bench.config.schema import Positive, UnitInterval
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Distillation, DistillationConfig, PrototypeCount
@@ -24,10 +24,10 @@ from udg_bench.nn.momentum import MomentumCopy, rising
 @dataclass(frozen=True)
 class DINOConfig(DistillationConfig):
     prototypes: PrototypeCount = 65536  # the outputs of the weight-normalized last layer
-    prototypes_from: Share = 0.01  # fraction of the steps; until then that layer is frozen
+    prototypes_from: UnitInterval = 0.01  # fraction of the steps; until then that layer is frozen
     temperature: Positive = 0.1  # the student's
     teacher_temperature: Positive = 0.04
-    centre_momentum: Share = 0.9
+    centre_momentum: UnitInterval = 0.9
     head_batch_norm: bool = False
 
 

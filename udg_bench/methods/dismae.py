@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Count, Depth, Positive, Proper, Weight
+from udg_bench.config.schema import Count, Depth, NonNegative, OpenUnitInterval, Positive
 from udg_bench.config.settings import Optimizer
 from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE, AutoencoderConfig
@@ -25,16 +25,16 @@ from udg_bench.nn.patches import count_visible, random_mask
 
 @dataclass(frozen=True)
 class DisMAEConfig(AutoencoderConfig):
-    mask_ratio: Proper = 0.8
+    mask_ratio: OpenUnitInterval = 0.8
     decoder_depth: Depth = 1
     decoder_heads: Count = 8
     normalize_patches: bool = False
     variation_depth: Depth = 6
-    variation_mask_ratio: Proper = 0.7
-    swap_weight: Weight = 1e-3
+    variation_mask_ratio: OpenUnitInterval = 0.7
+    swap_weight: NonNegative = 1e-3
     temperature: Positive = 0.4
-    margin: Weight = 8e-3  # a squared error below this counts as none
-    min_confidence: Proper = 0.15  # bounds the weight of an image whose semantics already hide its domain
+    margin: NonNegative = 8e-3  # a squared error below this counts as none
+    min_confidence: OpenUnitInterval = 0.15  # bounds the weight of an image whose semantics already hide its domain
 
 
 class DisMAE(MAE):

@@ -20,7 +20,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Count, NonNegative, OpenUnitInterval, Positive, UnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import moco_views
@@ -36,10 +36,10 @@ class DN2AConfig:
     temperature: Positive = 0.07
     support: Count = 8192  # earlier projections of each domain; at most as many as it has images
     k: Count = 3
-    neighbours_from: Share = 0.1  # fraction of the steps
-    neighbour_weight: Weight = 1.0
-    min_crop: Proper = 0.2
-    colour: Weight = 1.0
+    neighbours_from: UnitInterval = 0.1  # fraction of the steps
+    neighbour_weight: NonNegative = 1.0
+    min_crop: OpenUnitInterval = 0.2
+    colour: NonNegative = 1.0
     rand_augment: Annotated[int, Field(ge=0, le=16)] = 5
 
 

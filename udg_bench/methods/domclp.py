@@ -19,7 +19,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Count, Positive, Proper, Weight, Width
+from udg_bench.config.schema import Count, NonNegative, OpenUnitInterval, Positive, Width
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import Sources
 from udg_bench.errors import UserError
@@ -39,8 +39,8 @@ class DomCLPConfig:
     prototype_temperature: Positive = 0.2  # the mean over a domain's clusters
     cluster_every: Positive = 1.0  # epochs
     mixup_beta: Positive = 4.0
-    min_crop: Proper = 0.2
-    colour: Weight = 1.0
+    min_crop: OpenUnitInterval = 0.2
+    colour: NonNegative = 1.0
     rand_augment: Annotated[int, Field(ge=0, le=16)] = 5
     # The backbone, unless set. An unset value keeps a record in the row of those that lack this key.
     scored: Literal["backbone", "projection"] | None = None

@@ -15,7 +15,7 @@ from lightly.models.modules.heads import LeJEPAProjectionHead
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Proper, Share, Width
+from udg_bench.config.schema import OpenUnitInterval, UnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import send
 from udg_bench.methods.base import Batch
@@ -28,10 +28,10 @@ _KNOTS, _HIGHEST_FREQUENCY = 17, 3.0
 @dataclass(frozen=True)
 class LeJEPAConfig(MultiCropConfig):
     output_width: Width = 128
-    min_crop: Proper = 0.3
+    min_crop: OpenUnitInterval = 0.3
     small_crops: Crops = 6
-    small_max_crop: Share = 0.3
-    sigreg_weight: Share = 0.05  # the paper's lambda
+    small_max_crop: UnitInterval = 0.3
+    sigreg_weight: UnitInterval = 0.05  # the paper's lambda
     directions: Width = 1024  # drawn anew at each step
 
 

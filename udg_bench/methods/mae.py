@@ -13,7 +13,7 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Count, Depth, Proper, Width
+from udg_bench.config.schema import Count, Depth, OpenUnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch, LoopMethod
@@ -23,11 +23,11 @@ from udg_bench.nn.patches import count_visible, random_mask
 
 @dataclass(frozen=True)
 class AutoencoderConfig:
-    mask_ratio: Proper = 0.75
+    mask_ratio: OpenUnitInterval = 0.75
     decoder_width: Width = 512
     decoder_depth: Depth = 8
     decoder_heads: Count = 16
-    min_crop: Proper = 0.2
+    min_crop: OpenUnitInterval = 0.2
     normalize_patches: bool = True
     # "new", or "stored" for the decoder of the initial weights. A run appends that decoder's digest.
     decoder_init: str = "new"

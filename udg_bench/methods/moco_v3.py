@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from lightly.models.modules.heads import MoCoProjectionHead
 from torch import Tensor
 
-from udg_bench.config.schema import Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, Positive, UnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views
@@ -24,10 +24,10 @@ class MoCoV3Config:
     hidden_width: Width = 4096
     output_width: Width = 256
     temperature: Positive = 0.2
-    momentum: Share = 0.99  # rises to 1
+    momentum: UnitInterval = 0.99  # rises to 1
     freeze_patches: bool = True  # keep a ViT's patch embedding as it began
-    min_crop: Proper = 0.08
-    colour: Weight = 1.0
+    min_crop: OpenUnitInterval = 0.08
+    colour: NonNegative = 1.0
 
 
 class MoCoV3(LoopMethod):

@@ -7,7 +7,7 @@ import torch
 from lightly.models.modules.heads import MoCoProjectionHead
 from torch import Tensor, nn
 
-from udg_bench.config.schema import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Count, NonNegative, OpenUnitInterval, Positive, UnitInterval, Width
 from udg_bench.config.settings import Optimizer
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import Draws, Sources, shuffled_rows
@@ -27,10 +27,10 @@ class ContrastConfig:
     output_width: Width = 128
     negatives: Count = 65536  # at most as many as there are source images
     temperature: Positive = 0.2
-    momentum: Share = 0.999
+    momentum: UnitInterval = 0.999
     batch_norm_groups: Count = 8  # stands in for the 8 GPUs that keys are shuffled over
-    min_crop: Proper = 0.2
-    colour: Weight = 1.0
+    min_crop: OpenUnitInterval = 0.2
+    colour: NonNegative = 1.0
 
 
 @dataclass(frozen=True)

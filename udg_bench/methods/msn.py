@@ -16,7 +16,7 @@ from lightly.models.modules.heads import MSNProjectionHead
 from pydantic import Field
 from torch import Tensor
 
-from udg_bench.config.schema import Positive, Proper, Share, Weight
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, Positive, UnitInterval
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Crops, Distillation, DistillationConfig, Iterations, PrototypeCount
@@ -28,15 +28,15 @@ from udg_bench.nn.patches import random_mask
 
 @dataclass(frozen=True)
 class MSNConfig(DistillationConfig):
-    min_crop: Proper = 0.3
+    min_crop: OpenUnitInterval = 0.3
     small_crops: Crops = 10  # the paper's focal views
-    small_max_crop: Share = 0.3
+    small_max_crop: UnitInterval = 0.3
     mask_ratio: Annotated[float, Field(ge=0, le=0.99)] = 0.15  # of every anchor's patches
     prototypes: PrototypeCount = 1024
     temperature: Positive = 0.1
     target_temperature: Positive = 0.025  # 0.1, sharpened by 0.25
     sinkhorn_iterations: Iterations = 3
-    me_max_weight: Weight = 1.0
+    me_max_weight: NonNegative = 1.0
 
 
 class MSN(Distillation):

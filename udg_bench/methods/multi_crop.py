@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from udg_bench.config.schema import Proper, Share, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, UnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.errors import UserError
 from udg_bench.methods.base import LoopMethod
@@ -26,13 +26,13 @@ class MultiCropConfig:
 
     hidden_width: Width = 2048
     output_width: Width = 256
-    min_crop: Proper = 0.4  # of the two large crops
+    min_crop: OpenUnitInterval = 0.4  # of the two large crops
     small_crops: Crops = 8
     # Relative to a large crop's side. A ViT rounds it to whole patches.
     small_size: Annotated[float, Field(ge=0.25, le=1)] = 96 / 224
-    small_min_crop: Proper = 0.05
-    small_max_crop: Share = 0.4
-    colour: Weight = 1.0
+    small_min_crop: OpenUnitInterval = 0.05
+    small_max_crop: UnitInterval = 0.4
+    colour: NonNegative = 1.0
 
     def __post_init__(self) -> None:
         if self.small_min_crop > self.small_max_crop:
@@ -42,7 +42,7 @@ class MultiCropConfig:
 
 @dataclass(frozen=True)
 class DistillationConfig(MultiCropConfig):
-    momentum: Share = 0.996  # of the teacher; it rises to 1
+    momentum: UnitInterval = 0.996  # of the teacher; it rises to 1
     scored: Literal["teacher", "student"] = "teacher"
 
 

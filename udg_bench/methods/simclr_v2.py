@@ -12,7 +12,7 @@ from lightly.loss import NTXentLoss
 from lightly.models.modules.heads import SimCLRProjectionHead
 from torch import Tensor
 
-from udg_bench.config.schema import Positive, Proper, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, Positive, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import moco_views
@@ -23,8 +23,8 @@ class SimCLRConfig:
     hidden_width: Width | None = None  # the encoder's width, unless set
     output_width: Width = 128
     temperature: Positive = 0.1
-    min_crop: Proper = 0.08
-    colour: Weight = 2.0  # jitter of (0.8, 0.8, 0.8, 0.2)
+    min_crop: OpenUnitInterval = 0.08
+    colour: NonNegative = 2.0  # jitter of (0.8, 0.8, 0.8, 0.2)
 
 
 class SimCLRV2(LoopMethod):

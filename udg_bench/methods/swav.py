@@ -14,7 +14,7 @@ import torch
 from lightly.models.modules.heads import SwaVProjectionHead
 from torch import Tensor, nn
 
-from udg_bench.config.schema import Count, Positive, Proper, Share, Weight, Width
+from udg_bench.config.schema import Count, NonNegative, OpenUnitInterval, Positive, UnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch
 from udg_bench.methods.multi_crop import Crops, Iterations, MultiCrop, MultiCropConfig, PrototypeCount
@@ -26,17 +26,17 @@ from udg_bench.nn.contrastive import Held, LearnedPrototypes, Queue, cross_view_
 @dataclass(frozen=True)
 class SwAVConfig(MultiCropConfig):
     output_width: Width = 128
-    min_crop: Proper = 0.14
+    min_crop: OpenUnitInterval = 0.14
     small_crops: Crops = 6
-    small_max_crop: Share = 0.14
-    colour: Weight = 2.0
+    small_max_crop: UnitInterval = 0.14
+    colour: NonNegative = 2.0
     prototypes: PrototypeCount = 3000
     temperature: Positive = 0.1
     epsilon: Positive = 0.05  # the smoothness of the codes
     sinkhorn_iterations: Iterations = 3
-    prototypes_from: Share = 0.005  # fraction of the steps; until then they are frozen
+    prototypes_from: UnitInterval = 0.005  # fraction of the steps; until then they are frozen
     queue: Count = 3840  # earlier images that are assigned along with the batch
-    queue_from: Share = 0.075  # fraction of the steps; 1 does without the queue
+    queue_from: UnitInterval = 0.075  # fraction of the steps; 1 does without the queue
 
 
 class SwAV(MultiCrop):

@@ -13,7 +13,7 @@ from lightly.models.modules.heads import VICRegProjectionHead
 from torch import Tensor
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Proper, Weight, Width
+from udg_bench.config.schema import NonNegative, OpenUnitInterval, Width
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import byol_views
@@ -23,11 +23,11 @@ from udg_bench.methods.views import byol_views
 class VICRegConfig:
     hidden_width: Width = 8192
     output_width: Width = 8192
-    invariance_weight: Weight = 25.0
-    variance_weight: Weight = 25.0
-    covariance_weight: Weight = 1.0
-    min_crop: Proper = 0.08
-    colour: Weight = 1.0
+    invariance_weight: NonNegative = 25.0
+    variance_weight: NonNegative = 25.0
+    covariance_weight: NonNegative = 1.0
+    min_crop: OpenUnitInterval = 0.08
+    colour: NonNegative = 1.0
 
 
 def variance_term(z: Tensor) -> Tensor:

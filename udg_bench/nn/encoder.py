@@ -30,7 +30,7 @@ from udg_bench.nn.patches import interpolate, patchify, rows_of, zero_masked_pat
 
 # An encoder is saved in the lowest format version that supports it.
 ENCODER_VERSION, _PROJECTED_VERSION, _TRANSFORMERS_VERSION = 1, 2, 3
-_SPEC_KEY, _SEEN_KEY = "udg_bench", "udg_bench_seen"  # in the metadata of a safetensors file
+_SPEC_KEY, _SEEN_KEY, _HEAD_KEY = "udg_bench", "udg_bench_seen", "udg_bench_head"  # in a safetensors file's metadata
 
 
 @dataclass(frozen=True)
@@ -255,12 +255,17 @@ class Encoder(nn.Module):
         """Return a digest of the weights and the spec, which together determine the features."""
         return digest([self.sha256(), self.spec])
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, head: dict[str, Tensor] | None = None, facts: dict[str, str] | None = None) -> None:
+        """Write a safetensors file. A classifier adds the tensors of its `head`, and its `facts` to the metadata."""
         metadata = {_SPEC_KEY: json.dumps({"schema_version": self.spec.format_version, **asdict(self.spec)})}
+        if head:
+            metadata |= {_HEAD_KEY: json.dumps(sorted(head)), **(facts or {})}
         if self.seen is not None:
             metadata[_SEEN_KEY] = self.seen
         # safetensors refuses tensors that share memory, as those of CoaT's shared layers do.
-        content = save({name: value.clone() for name, value in self.weights().items()}, metadata=metadata)
+        content = save(
+            {name: value.clone() for name, value in (self.weights() | (head or {})).items()}, metadata=metadata
+        )
         # It also orders the metadata at random. Rewrite the header so that the file is reproducible.
         end = 8 + int.from_bytes(content[:8], "little")
         header = json.dumps(json.loads(content[8:end]) | {"__metadata__": metadata}).encode()
@@ -275,7 +280,8 @@ class Encoder(nn.Module):
         with torch.random.fork_rng(devices=[]):
             encoder = Encoder(spec)
         with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+            head = json.loads(file.metadata().get(_HEAD_KEY, "[]"))
+            tensors = {name: file.get_tensor(name) for name in list(file.keys()) if name not in head}
         if spec.is_transformers and tensors.keys() != encoder.backbone.state_dict().keys():
             tensors = encoder.backbone.rename_keys(tensors)
         encoder.backbone.load_state_dict(tensors)

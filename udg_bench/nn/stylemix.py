@@ -17,7 +17,7 @@ Rand = Callable[..., Tensor]  # rand(*shape) returns uniform noise (B, *shape)
 _TINY = 1e-18  # its square is still a normal float32
 
 
-def random_style_mix(images: Tensor, n_domains: int, rand: Rand, max_lambda: float = 1.0) -> Tensor:
+def style_mix(images: Tensor, n_domains: int, rand: Rand, max_lambda: float = 1.0) -> Tensor:
     """Return the images with the styles of the other source domains mixed in (DiMAE's CP-StyleMix).
 
     In a method's `prepare`: `style_mix(batch.views[0], self.run.n_domains, batch.rand)`.
@@ -60,9 +60,6 @@ def mix_amplitudes(images: Tensor, lam: Tensor, mu: Tensor) -> Tensor:
     weights = weights + torch.diag_embed(1 - weights.sum(dim=2))
     mixed = (weights @ amplitude.reshape(len(weights), n_domains, -1)).view_as(amplitude)
     return _with_amplitude(spectrum, amplitude, mixed, images.shape[-2:])
-
-
-style_mix = mix_amplitudes
 
 
 def swap_low_frequencies(images: Tensor, donor: Tensor, area: float) -> Tensor:

@@ -1,29 +1,78 @@
 """The kinds of protocol, and the cells that a protocol gives on a dataset."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from udg_bench.config.recipes import Protocol
+from udg_bench.data.names import canonical
 from udg_bench.errors import UserError, unknown
-from udg_bench.protocols.cells import Amount, Cell, chosen
+
+
+@dataclass(frozen=True)
+class LabelBudget:
+    """A label budget: a fraction, a number of shots, or with neither, the images that a file lists."""
+
+    fraction: float | None = None
+    shots: int | None = None  # per class and labeled domain
+
+    def __str__(self) -> str:
+        if self.shots:
+            return "1 shot" if self.shots == 1 else f"{self.shots} shots"
+        return f"{100 * self.fraction:g}%" if self.fraction else "the listed labels"
+
+
+@dataclass(frozen=True)
+class Cell:
+    sources: tuple[str, ...]  # domains for pretraining
+    labeled: tuple[str, ...]  # domains that supply labels
+    target: str
+    test_splits: tuple[str, ...]  # the target's splits; empty for the development slice
+    amount: LabelBudget
+    evaluator: str
+    is_held_out: bool = True  # whether the test set is excluded from pretraining
+    is_pooled: bool = False  # the test set is from all labeled domains, and `target` is only its name
+
+    @property
+    def test_domains(self) -> tuple[str, ...]:
+        return self.labeled if self.is_pooled else (self.target,)
+
+
+def select_names(what: str, texts: Iterable[str], known: Sequence[str]) -> tuple[str, ...]:
+    """Parse comma-separated names, and return them in the order of `known`.
+
+    A known name may itself contain commas, in which case the longest match is taken.
+    """
+    wanted = set()
+    for text in texts:
+        pieces = text.split(",")
+        while pieces:
+            prefixes = [",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1)]
+            spellings = [spelling for prefix in prefixes for spelling in (prefix, canonical(prefix))]
+            name = next((spelling for spelling in spellings if spelling in known), canonical(pieces[0]))
+            if name and name not in known:
+                raise unknown(what, name, known)
+            wanted.add(name)
+            del pieces[: name.count(",") + 1]
+    return tuple(name for name in known if name in wanted)
 
 
 class Kind:
     """The rules of one kind of protocol. `fixed_sources` are the sources named by the recipe or the user, if any."""
 
-    PERCENTS: tuple[float, ...] = (100,)  # default label fractions
-    FINETUNE_FROM: float | None = None  # label fraction (%) from which the default evaluator is fine-tuning
-    SCORED_SPLITS: tuple[str, ...] = ("train", "val")  # the target's test set; empty for the development slice
-    IS_TARGET_UNSEEN = False  # if so, the sources' validation splits may supply labels or validation accuracy
-    IS_HELD_OUT = True  # whether the test set is excluded from pretraining
-    KEEPS_RECORDS = True
+    default_percents: tuple[float, ...] = (100,)  # default label fractions
+    finetune_from: float | None = None  # label fraction (%) from which the default evaluator is fine-tuning
+    test_splits: tuple[str, ...] = ("train", "val")  # the target's test set; empty for the development slice
+    is_target_unseen = False  # if so, the sources' validation splits may supply labels or validation accuracy
+    is_held_out = True  # whether the test set is excluded from pretraining
+    is_pooled = False  # see `Cell`
+    keeps_records = True
 
     def possible_targets(self, domains: Sequence[str], fixed_sources: Sequence[str]) -> list[str]:
         return list(domains)
 
     def default_sources(self, target: str, domains: Sequence[str]) -> tuple[str, ...]:
-        return tuple(domain for domain in domains if domain != target or not self.IS_TARGET_UNSEEN)
+        return tuple(domain for domain in domains if domain != target or not self.is_target_unseen)
 
     def label_domains(self, target: str, labeled_sources: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(domain for domain in labeled_sources if domain != target)
@@ -32,9 +81,9 @@ class Kind:
 class CrossDomain(Kind):
     """Pretrain and take labels on the sources, and score every image of an unseen target."""
 
-    PERCENTS = (1, 5, 10, 100)
-    FINETUNE_FROM = 10
-    IS_TARGET_UNSEEN = True
+    default_percents = (1, 5, 10, 100)
+    finetune_from = 10
+    is_target_unseen = True
 
     def possible_targets(self, domains: Sequence[str], fixed_sources: Sequence[str]) -> list[str]:
         return [domain for domain in domains if domain not in fixed_sources]
@@ -43,7 +92,7 @@ class CrossDomain(Kind):
 class InDomain(Kind):
     """Pretrain once on all sources, and score each on its validation split with its own labels."""
 
-    SCORED_SPLITS = ("val",)
+    test_splits = ("val",)
 
     def possible_targets(self, domains: Sequence[str], fixed_sources: Sequence[str]) -> list[str]:
         return [domain for domain in domains if domain in fixed_sources or not fixed_sources]
@@ -55,8 +104,8 @@ class InDomain(Kind):
 class Development(Kind):
     """Score a slice of the sources' train splits, to choose hyperparameters without any validation image."""
 
-    SCORED_SPLITS = ()
-    IS_HELD_OUT = False
+    test_splits = ()
+    is_held_out = False
 
     def possible_targets(self, domains: Sequence[str], fixed_sources: Sequence[str]) -> list[str]:
         return ["development"]
@@ -71,9 +120,23 @@ class DevelopmentAcross(Kind):
     Pretraining sees the test images, so the scores serve only to choose hyperparameters and no record is kept.
     """
 
-    PERCENTS = (2, 10, 100)
-    IS_HELD_OUT = False
-    KEEPS_RECORDS = False
+    default_percents = (2, 10, 100)
+    is_held_out = False
+    keeps_records = False
+
+
+class Fit(Kind):
+    """Pretrain and take labels on every domain, and score their validation splits together, for `udg-bench fit`."""
+
+    test_splits = ("val",)
+    is_pooled = True
+    keeps_records = False
+
+    def possible_targets(self, domains: Sequence[str], fixed_sources: Sequence[str]) -> list[str]:
+        return ["validation"]
+
+    def label_domains(self, target: str, labeled_sources: tuple[str, ...]) -> tuple[str, ...]:
+        return labeled_sources
 
 
 _KINDS: dict[str, Kind] = {
@@ -81,6 +144,7 @@ _KINDS: dict[str, Kind] = {
     "in-domain": InDomain(),
     "development": Development(),
     "development-across": DevelopmentAcross(),
+    "fit": Fit(),
 }
 
 
@@ -94,8 +158,8 @@ def with_sources(protocol: Protocol, sources: Sequence[str], domains: Sequence[s
     """Replace the protocol's sources, and drop the targets that the new sources rule out."""
     if not sources:
         return protocol
-    kind, fixed = kind_of(protocol.kind), chosen("source", sources, domains)
-    own = chosen("target", protocol.targets, [*domains, *kind.possible_targets((), ())])
+    kind, fixed = kind_of(protocol.kind), select_names("source", sources, domains)
+    own = select_names("target", protocol.targets, [*domains, *kind.possible_targets((), ())])
     possible = kind.possible_targets(domains, fixed)
     return replace(protocol, sources=fixed, targets=tuple(target for target in own if target in possible))
 
@@ -107,38 +171,40 @@ def plan_cells(
     targets: Sequence[str] = (),
     percents: Sequence[float] = (),
     evaluator: str | None = None,
-    amounts: Sequence[Amount] = (),
+    amounts: Sequence[LabelBudget] = (),
 ) -> list[Cell]:
     """List the protocol's cells. Empty arguments take its defaults.
 
     `amounts` replace the label fractions, and default to the linear probe.
     """
-    kind, fixed = kind_of(protocol.kind), chosen("source", protocol.sources, domains)
+    kind, fixed = kind_of(protocol.kind), select_names("source", protocol.sources, domains)
     possible = kind.possible_targets(labeled_domains, fixed)
-    requested = chosen("target", targets or protocol.targets, list(dict.fromkeys([*domains, *possible])))
+    requested = select_names("target", targets or protocol.targets, list(dict.fromkeys([*domains, *possible])))
     both = set(requested) & set(fixed)
-    if both and kind.IS_TARGET_UNSEEN:
+    if both and kind.is_target_unseen:
         raise UserError(f"{min(both)} is a source of {protocol.name}, so it cannot be an unseen target.")
     if not possible:
         raise UserError(f"{protocol.name} leaves no labeled domain to score.")
     evaluators = dict.fromkeys(amounts, "linear") or _evaluators(protocol, kind, percents)
     cells = []
-    for target in chosen("target", requested, possible) or possible:
+    for target in select_names("target", requested, possible) or possible:
         sources = fixed or kind.default_sources(target, domains)
         labeled = kind.label_domains(target, tuple(domain for domain in sources if domain in labeled_domains))
         for amount, default in evaluators.items():
             name = evaluator or protocol.evaluator or default
-            cells.append(Cell(sources, labeled, target, kind.SCORED_SPLITS, amount, name, kind.IS_HELD_OUT))
+            cells.append(
+                Cell(sources, labeled, target, kind.test_splits, amount, name, kind.is_held_out, kind.is_pooled)
+            )
     return cells
 
 
-def _evaluators(protocol: Protocol, kind: Kind, percents: Sequence[float]) -> dict[Amount, str]:
+def _evaluators(protocol: Protocol, kind: Kind, percents: Sequence[float]) -> dict[LabelBudget, str]:
     """Return the default evaluator for each label fraction."""
-    finetune_from = kind.FINETUNE_FROM if protocol.finetune_from is None else protocol.finetune_from
+    finetune_from = kind.finetune_from if protocol.finetune_from is None else protocol.finetune_from
     evaluators = {}
-    for percent in sorted(set(percents or protocol.fractions or kind.PERCENTS)):
+    for percent in sorted(set(percents or protocol.fractions or kind.default_percents)):
         if not percent:
             raise UserError(f"The fractions of {protocol.name} must be percentages above 0.")
         finetunes = finetune_from is not None and percent >= finetune_from
-        evaluators[Amount(float(Decimal(str(percent)) / 100))] = "finetune" if finetunes else "linear"
+        evaluators[LabelBudget(float(Decimal(str(percent)) / 100))] = "finetune" if finetunes else "linear"
     return evaluators

@@ -15,7 +15,7 @@ from udg_bench.config.recipes import Dimension
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest
 from udg_bench.progress import value_text
-from udg_bench.protocols.cells import Cell
+from udg_bench.protocols.kinds import Cell
 
 SOURCE, LEAVE_ONE_OUT, ORACLE = RULES = ("source", "leave-one-out", "oracle")
 MAX_TRIALS = 100
@@ -36,14 +36,14 @@ def folds(rule: str, cell: Cell) -> list[Fold]:
         return [Fold(cell, holds_out=rule == SOURCE)]
     if cell.target in cell.sources or not cell.test_splits:
         raise UserError("--select leave-one-out is for cross-domain protocols. Use --select source.")
-    if len(cell.labelled) < 2:
+    if len(cell.labeled) < 2:
         raise UserError(f"--select leave-one-out needs two labeled sources, and {cell.target} has one.")
 
     def without(domain: str) -> Cell:
-        sources, labeled = (tuple(d for d in domains if d != domain) for domains in (cell.sources, cell.labelled))
-        return replace(cell, sources=sources, labelled=labeled, target=domain, test_splits=("train",))
+        sources, labeled = (tuple(d for d in domains if d != domain) for domains in (cell.sources, cell.labeled))
+        return replace(cell, sources=sources, labeled=labeled, target=domain, test_splits=("train",))
 
-    return [Fold(without(domain)) for domain in cell.labelled]
+    return [Fold(without(domain)) for domain in cell.labeled]
 
 
 def score(by_fold: Sequence[float | None]) -> float | None:

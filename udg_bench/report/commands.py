@@ -1,104 +1,66 @@
-"""The `run` command that gives a row of a table."""
+"""The `run` command that reproduces a table row, from the options that its records store."""
 
 import json
 import shlex
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Any
 
 from udg_bench.config import lookup
-from udg_bench.config.recipes import MethodTable, Sizes
+from udg_bench.config.recipes import Sizes
 from udg_bench.config.resolve import resolve, with_protocol
-from udg_bench.config.schema import TomlTable, build, defaults, dotted, parse_value
-from udg_bench.config.settings import Settings
+from udg_bench.config.schema import TomlTable, build, dotted, parse_value
 from udg_bench.hashing import plain
 from udg_bench.progress import value_text
 from udg_bench.report.row_identity import CONTROLS, NAMED_IN_COLUMNS, Result
+from udg_bench.store.migrations import recorded_options
 from udg_bench.store.records import Record
 
 _RECIPE = ("method.", "optimizer.")
-# Evaluators import torch, so these defaults are repeated here. A record states any other only where it was changed.
-EVALUATOR_DEFAULTS = {
-    "linear.c": 0.1,
-    "finetune.weight_decay": 0.05,
-    "finetune.warmup": 0.1,
-    "finetune.min_crop": 0.7,
-    "finetune.optimizer": "adamw",
-    "finetune.momentum": 0.9,
-    "finetune.schedule": "cosine",
-    "finetune.layer_decay": 1.0,
-    "finetune.jitter": 0.0,
-    "finetune.grey": 0.0,
-    "finetune.select": "last",
-    "finetune.checks": 10,
-}
-_shipped_methods, _shipped_protocols = cache(lookup.built_in_methods), cache(lookup.protocols)
-
-
-def is_shipped(method: str) -> bool:
-    return method in _shipped_methods()
+_methods, _protocols, _presets = cache(lookup.built_in_methods), cache(lookup.protocols), cache(lookup.presets)
+_preset_chain = cache(lookup.preset_chain)
 
 
 def weights_file(init: str) -> str | None:
-    """The name of the file in a record's `init`, which is `file:NAME@DIGEST`."""
+    """Return the file name in a record's `init`, which has the form `file:NAME@DIGEST`."""
     return init.removeprefix("file:").rpartition("@")[0] if init.startswith("file:") else None
 
 
 def obstacle(record: Record) -> str:
-    """Why no `run` command gives this record's row, if none does."""
+    """Return why no `run` command can reproduce a record, or an empty string."""
     if record.init.startswith(("module:", "features:")):
         return "Its encoder was given to `evaluate`, so no `run` command can compute it."
-    today = _shipped_methods()[record.method].table.version if is_shipped(record.method) else record.facts.version
-    if today != record.facts.version:
-        return f"It is version {record.facts.version} of {record.method}, and this udg-bench runs version {today}."
+    if record.preset not in _presets():
+        return f"The preset {record.preset} no longer exists, but `udg-bench rerun` repeats this record."
+    current = _methods()[record.method].table.version if record.method in _methods() else record.facts.version
+    if current != record.facts.version:
+        return f"It is version {record.facts.version} of {record.method}, and this udg-bench runs version {current}."
     return ""
 
 
-@cache
-def _setting_defaults() -> TomlTable:
-    return dict(plain(dotted({section: defaults(cls) for section, cls in get_type_hints(Settings).items()})))
-
-
-@cache
-def _preset_chain(name: str) -> list[Any]:
-    return lookup.preset_chain(name) if name in lookup.presets() else []
-
-
-def _today(record: Record, family: str) -> TomlTable:
-    """What the preset, the protocol and the method's recipe would set if the command set nothing."""
-    recipe = _shipped_methods()[record.method].table if is_shipped(record.method) else MethodTable()
-    if record.protocol in _shipped_protocols():
-        changes = _shipped_protocols()[record.protocol].presets.get(record.preset)
+def current_defaults(record: Record) -> TomlTable:
+    """Return the settings that a record's preset, protocol and built-in recipe give today."""
+    if record.preset not in _presets():
+        return {}
+    if record.protocol in _protocols():
+        changes = _protocols()[record.protocol].presets.get(record.preset)
     else:
         changes = build(Sizes, record.protocol_definition.presets.get(record.preset, {}))
-    chain = _preset_chain(record.preset)
-    presets = with_protocol(chain, changes) if chain else []
-    return dict(plain(dotted(resolve(presets, recipe, family, {}))))
+    recipe = _methods()[record.method].table if record.method in _methods() else None
+    family = "resnet" if str(record.encoder.get("architecture")).startswith("resnet") else "vit"
+    return dict(plain(dotted(resolve(with_protocol(_preset_chain(record.preset), changes), recipe, family, {}))))
 
 
-def _departures(result: Result) -> TomlTable:
-    """The record's settings that a plain command would not give. A plug-in's recipe is unknown, so all of its are."""
-    record = result.record
-    pretrains = record.method not in CONTROLS and (is_shipped(record.method) or record.pretraining.steps)
-    sections = ["backbone", "budget", "labels", record.evaluator, "method"]
-    if pretrains:
-        sections.append("optimizer")
-    usual = _setting_defaults() | EVALUATOR_DEFAULTS | dotted({"method": record.method_defaults})
-    had = {key: value for key, value in (usual | dotted(record.settings)).items() if key.partition(".")[0] in sections}
-    # The name of an architecture does not always show which of a recipe's two layers it gets.
-    architecture = str(record.encoder.get("architecture"))
-    families = [] if architecture.startswith("resnet") else ["vit"]
-    if not architecture.startswith(("vit_", "deit")):
-        families.append("resnet")
-    todays = [usual | _today(record, family) for family in families]
-
-    def departs(key: str) -> bool:
-        unknown = not is_shipped(record.method) and key.startswith(_RECIPE)
-        # A shipped method's own defaults change only with its version.
-        otherwise = had[key] if key.startswith("method.") else None
-        return unknown or any(today.get(key, otherwise) != had[key] for today in todays)
-
-    return {key: value for key, value in had.items() if value is not None and key not in result.varied and departs(key)}
+def _differences_from_defaults(record: Record) -> TomlTable:
+    """Return the settings of a record that differ from today's defaults, which may have changed since it was made."""
+    sections = ["backbone", "budget", "labels", record.evaluator]
+    if record.method in _methods() and record.method not in CONTROLS:
+        sections += ["method", "optimizer"]
+    settings = dotted({section: record.settings.get(section, {}) for section in sections})
+    if record.at_own_size:
+        del settings["backbone.image_size"]
+    defaults = current_defaults(record)
+    return {key: value for key, value in settings.items() if value is not None and defaults.get(key, value) != value}
 
 
 def _toml(value: Any) -> str:
@@ -107,8 +69,8 @@ def _toml(value: Any) -> str:
     return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
 
 
-def _assigned(value: Any) -> str:
-    """Text that would read as a number or a list needs TOML's quotes."""
+def _set_value(value: Any) -> str:
+    """Format a value for `--set`. Text that would parse as a number or a list needs TOML's quotes."""
     return value_text(value) if isinstance(value, str) and value and parse_value(value) == value else _toml(value)
 
 
@@ -118,48 +80,53 @@ def _percent(fraction: float) -> str:
 
 
 def domain_lists(names: Sequence[str], record: Record) -> list[str]:
-    """One list, unless a domain of the data set has a comma in its name. Then each takes an option of its own."""
+    """Return the values of `--targets` or `--sources`: one list, or one name each if any domain has a comma."""
     if any("," in name for name in (*names, *record.sources, record.target)):
         return list(names)
     return [",".join(names)]
 
 
-def row_command(result: Result, method: str = "", fractions: Sequence[float] | None = None) -> str:
-    """Without its targets and seeds. `method` and `fractions` replace the result's own.
-
-    Records hold no paths, only files' names.
-    """
-    record, changes = result.record, result.variant | _departures(result)
-    changes = {key: value for key, value in changes.items() if not (method and key.startswith(_RECIPE))}
-    protocol = record.protocol if record.protocol in _shipped_protocols() else f"{record.protocol}.toml"
+def row_options(result: Result, method: str = "", fractions: Sequence[float] | None = None) -> dict[str, Any]:
+    """Return a row's options by flag, without targets and seeds. `method` and `fractions` replace the result's own."""
+    record = result.record
+    options = recorded_options(record)
+    overrides = _differences_from_defaults(record) | options.pop("set", {})
+    backbone, init = (overrides.pop(key, None) for key in NAMED_IN_COLUMNS)
+    if (backbone or init) and record.init != "scratch" and not record.at_own_size:
+        overrides["backbone.image_size"] = record.settings["backbone"]["image_size"]  # or they would run at their own
+    overrides = {
+        k: v for k, v in overrides.items() if k not in result.varied and not (method and k.startswith(_RECIPE))
+    }
     if fractions is None:
         fractions = [record.label_fraction] if record.label_fraction else []
-    backbone, init = (changes.pop(key, None) for key in NAMED_IN_COLUMNS)
-    if record.at_own_size:
-        changes.pop("backbone.image_size", None)
-    elif (backbone or init) and record.init != "scratch" and "backbone.image_size" not in result.varied:
-        changes["backbone.image_size"] = record.settings["backbone"]["image_size"]  # or they would run at their own
-    options = [
-        ("method", method or record.method),
-        ("name", not method and record.name),
-        ("protocol", protocol),
-        ("preset", record.preset),
-        ("backbone", backbone and record.backbone),
-        ("init", init and (weights_file(record.init) or record.init)),
-        *(("sources", record.sources_chosen and text) for text in domain_lists(record.sources, record)),
-        ("pretrain-data", record.pretrain_data and record.pretrain_data.name),
-        *(("set", f"{key}={_assigned(value)}") for key, value in changes.items()),
-        ("score-at", record.progress < 100 and record.progress),
-        ("tune", record.tuning and record.tuning.trials),
-        ("select", record.tuning and record.tuning.rule),
-        ("evaluator", record.evaluator),
-        ("fractions", ",".join(map(_percent, fractions))),
-        ("shots", record.shots),
-        ("labels", record.label_list and record.label_list.name),
-    ]
-    words = [word for option, value in options if value for word in (f"--{option}", str(value))]
-    if record.n_skipped:
-        words.append("--skip-unreadable")
-    if record.target_seen:
-        words.append("--allow-seen-target")
-    return shlex.join(["udg-bench", "run", *words])
+    return {
+        "method": method or record.method,
+        "name": not method and record.name,
+        "protocol": record.protocol if record.protocol in _protocols() else f"{record.protocol}.toml",
+        "preset": record.preset,
+        "backbone": backbone and "backbone.name" not in result.varied and record.backbone,
+        "init": init and "backbone.init" not in result.varied and (weights_file(record.init) or record.init),
+        "sources": record.sources_chosen and domain_lists(record.sources, record),
+        "pretrain-data": record.pretrain_data and record.pretrain_data.name,
+        "set": [f"{key}={_set_value(value)}" for key, value in overrides.items()],
+        "score-at": record.progress < 100 and record.progress,
+        "tune": record.tuning and record.tuning.trials,
+        "select": record.tuning and record.tuning.rule,
+        "evaluator": record.evaluator,
+        "fractions": ",".join(map(_percent, fractions)),
+        "shots": record.shots,
+        **options,
+    }
+
+
+def format_command(command: str, options: dict[str, Any]) -> str:
+    """Join options into a shell command. A list repeats its flag, True is a switch, and a false value is left out."""
+    words = ["udg-bench", command]
+    for flag, value in options.items():
+        for item in value if isinstance(value, list) else [value] if value else []:
+            words += [f"--{flag}"] if item is True else [f"--{flag}", str(item)]
+    return shlex.join(words)
+
+
+def row_command(result: Result, method: str = "", fractions: Sequence[float] | None = None) -> str:
+    return format_command("run", row_options(result, method, fractions))

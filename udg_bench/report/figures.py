@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from udg_bench.errors import UserError
 from udg_bench.progress import one_line, value_text
 from udg_bench.report.stats import Summary
-from udg_bench.store.files import check_replaceable, write_whole
+from udg_bench.store.files import check_replaceable, write_atomic
 from udg_bench.store.records import Tuning
 
 Array = NDArray[Any]
@@ -102,7 +102,7 @@ def canvas(width: float, panels_height: float, title: str, out: Path, dpi: int =
             for file in output_files(out):
                 content = io.BytesIO()
                 figure.savefig(content, format=file.suffix[1:], dpi=dpi, metadata={"Creator": "udg-bench plot"})
-                write_whole(file, content.getvalue())
+                write_atomic(file, content.getvalue())
         except OSError as error:
             raise UserError(f"Cannot write {out}: {error.strerror}.") from None
 
@@ -226,7 +226,7 @@ def trials_grid(searches: Mapping[str, Mapping[str, Tuning]], title: str, out: P
                 _draw_trials(axes, key, space[key], {colors[target]: one for target, one in by_target.items()})
             for axes in row[len(space) :]:
                 axes.set_axis_off()
-        styles = {target: {"color": color, "marker": "o"} for target, color in colors.items()}
+        styles: dict[str, Any] = {target: {"color": color, "marker": "o"} for target, color in colors.items()}
         styles |= {name: {"color": "black", **_TRIAL_MARKERS[name]} for name in ("best", "default", "diverged")}
         add_legend(figure, {name: Line2D([], [], linestyle="", **style) for name, style in styles.items()})
 

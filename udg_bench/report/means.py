@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from udg_bench.errors import UserError, listing
-from udg_bench.progress import enumerated
+from udg_bench.progress import join_names
 from udg_bench.report.names import drop_ambiguous_names, name_rows
 from udg_bench.report.notes import marks
 from udg_bench.report.row_identity import grouped
@@ -68,7 +68,7 @@ def _mean_table(tables: Sequence[Table], results: str) -> Table:
                 f"folder that holds only one:{listing([table.title for table in versions])}"
             )
     by_column = {table.task: table for table in tables}
-    task = f"mean of {enumerated(list(by_column), len(by_column))}"
+    task = f"mean of {join_names(list(by_column), len(by_column))}"
     protocols = ",".join(dict.fromkeys(table.protocol for table in tables))
     mean = Table(protocols, tables[0].preset, "", f"{task}, preset {tables[0].preset}", [], [], task=task)
     _set_columns(mean, by_column, DATASETS_AXIS)
@@ -114,7 +114,7 @@ def over_labels(table: Table, panels: Sequence[Panel]) -> Table:
     groups = _groups({panel.amount: (table, panel) for panel in panels}, mean.targets)
     for group in groups:
         group.rows = [row for row in group.rows if row.cells]
-    labels = f"mean of {enumerated(mean.targets, len(panels))}"
+    labels = f"mean of {join_names(mean.targets, len(panels))}"
     if panels[0].fraction:
         labels += " of labels"
     mean.panels = [Panel(None, panels[0].evaluator, mean_of=labels, groups=[group for group in groups if group.rows])]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from udg_bench.data.datasets import DATASETS
-from udg_bench.progress import enumerated, plural
+from udg_bench.progress import join_names, plural
 from udg_bench.report.names import built_in_recipes
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.stats import number
@@ -40,7 +40,7 @@ def marks(records: Sequence[Record]) -> str:
 
 
 def _titles(rows: Iterable[Row]) -> str:
-    return enumerated(list(dict.fromkeys(row.title for row in rows)), 12)
+    return join_names(list(dict.fromkeys(row.title for row in rows)), 12)
 
 
 def table_notes(table: Table) -> Iterator[str]:
@@ -76,7 +76,7 @@ def _chance(table: Table) -> Iterator[str]:
     if table.main in table.chance:
         yield f"Chance is {number(table.chance[table.main])}: always predicting a target's majority class."
     elif table.chance:
-        known = enumerated([f"{number(value)} on {table.heading(target)}" for target, value in table.chance.items()])
+        known = join_names([f"{number(value)} on {table.heading(target)}" for target, value in table.chance.items()])
         yield f"Chance is {known}: always predicting a target's majority class."
     elif table.uniform_chance:
         yield f"Chance is {number(table.uniform_chance)} for a random guess; the majority class may give more."
@@ -116,9 +116,9 @@ def score_notes(table: Table) -> Iterator[str]:
     if metrics:
         yield f"The evaluator's own metrics are means over the targets: {', '.join(metrics)}."
     for panel, group in groups:
-        for setting, control in group.controls.items():
+        for setting, cell in group.controls.items():
             where = ", ".join(filter(None, [panel.title, setting]))
-            yield f"No pretraining scores {control.summary.text()} over {plural(control.summary.n, 'seed')} ({where})."
+            yield f"No pretraining scores {cell.summary.text()} over {plural(cell.summary.n, 'seed')} ({where})."
     yield from row_notes(rows)
 
 
@@ -153,7 +153,7 @@ def row_notes(rows: Sequence[Row]) -> Iterator[str]:
             yield f"Fine-tuning underfits: training accuracy is as low as {fit:.0f}%, so the budget limits its scores."
     inits = sorted({record.init for record in records if record.target_seen is None and record.init != "scratch"})
     if inits:
-        yield f"The training data of these initial weights is unknown, and may hold target images: {enumerated(inits)}."
+        yield f"The training data of these initial weights is unknown, and may hold target images: {join_names(inits)}."
     if any(record.older_code for record in records):
         yield "Some results were computed by older code (--accept-old-code)."
     yield from _tuning_notes([record for record in records if record.tuning])
@@ -183,7 +183,7 @@ def label_notes(rows: Sequence[Row]) -> Iterator[str]:
         if record.label_fraction not in (None, 1) and record.n_labeled == record.n_classes * len(record.sources)
     }
     if rounded_up:
-        counts = enumerated([f"{count} labels at {100 * (fraction or 0):g}%" for fraction, count in sorted(rounded_up)])
+        counts = join_names([f"{count} labels at {100 * (fraction or 0):g}%" for fraction, count in sorted(rounded_up)])
         yield f"Fractions are rounded up, here to one label for each class and source: {counts}."
 
 
@@ -228,7 +228,7 @@ def _tuning_notes(records: Sequence[Record]) -> Iterator[str]:
             yield f"The {rule} rule chose hyperparameters with up to {plural(most, 'source label')}{caveat}."
     edges = [search.at_edge for search in searches if search.at_edge]
     if edges:
-        keys = enumerated(list(dict.fromkeys(key for own in edges for key in own)))
+        keys = join_names(list(dict.fromkeys(key for own in edges for key in own)))
         yield f"Best trials at the edge of a range: {len(edges):,} of {len(searches):,}, in {keys}."
     diverged = sum(trial.score is None for search in searches for trial in search.history)
     if diverged:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from udg_bench.config.schema import dotted
-from udg_bench.progress import plural, work
+from udg_bench.progress import format_tflop, plural
 from udg_bench.report.stats import Estimate, PooledNoise, corrected, number
 from udg_bench.report.table import DATASETS_AXIS, GAIN, SOURCE_VAL, TIED, UNTESTED, Group, Panel, Row, Table, TableCell
 
@@ -217,7 +217,7 @@ def compute_headline(table: Table, panel: Panel) -> str:
         budget = group.first.record.settings["budget"].get("tflop")
         methods = [entry for entry in _entries(table, group) if not entry.row.is_control]
         if budget and len(methods) > 1 and group.first.conditions == main.first.conditions:
-            return f"At equal compute ({work(budget)}), {_lead(methods[0], methods[1:])}"
+            return f"At equal compute ({format_tflop(budget)}), {_lead(methods[0], methods[1:])}"
     rates = [(row.cells[GAIN].value / row.tflop, row) for row in main.rows if row.tflop and GAIN in row.cells]
     if len(rates) < 2:
         return ""
@@ -225,4 +225,4 @@ def compute_headline(table: Table, panel: Panel) -> str:
     if rate <= 0:
         return "No method gains anything for its compute."
     gain = row.cells[GAIN].estimate.text()
-    return f"Per unit of compute, {row.title} gains most: {gain} points for {work(row.tflop or 0)}."
+    return f"Per unit of compute, {row.title} gains most: {gain} points for {format_tflop(row.tflop or 0)}."

@@ -6,14 +6,13 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from udg_bench.config import lookup
-from udg_bench.config.resolve import resolve
 from udg_bench.config.schema import dotted
 from udg_bench.data.datasets import DATASETS
 from udg_bench.data.names import canonical
 from udg_bench.progress import value_text
 from udg_bench.protocols.kinds import kind_of
 from udg_bench.report import names
+from udg_bench.report.commands import current_defaults
 from udg_bench.report.notes import marks
 from udg_bench.report.row_identity import CONTROLS, Result, full_key, grouped
 from udg_bench.report.stats import DIFFERENCE, UNBOUNDED
@@ -201,12 +200,10 @@ class Tabulator:
     def _is_default(self, record: Record) -> bool:
         """Return whether an ablation's record has the settings that a plain run of its method would use."""
         assert record.ablation
-        stated, recipe = getattr(record.ablation, "is_default", None), names.built_in_recipes().get(record.method)
-        if stated is not None or not recipe or record.preset not in lookup.presets():
+        stated = getattr(record.ablation, "is_default", None)
+        if stated is not None or record.method not in names.built_in_recipes():
             return bool(stated)
-        family = "resnet" if str(record.encoder.get("architecture")).startswith("resnet") else "vit"
-        plain_run = dotted({"method": self._defaults.get(record.method, {})})
-        plain_run |= dotted(resolve(lookup.preset_chain(record.preset), recipe, family, {}))
+        plain_run = dotted({"method": self._defaults.get(record.method, {})}) | current_defaults(record)
         settings = dotted(record.settings)
         return all(
             key in plain_run and plain_run[key] == settings.get(key) for key in map(full_key, record.ablation.keys)
@@ -267,7 +264,7 @@ def _pooled_columns(record: Record, n_targets: int) -> dict[str, _Pooled]:
         if record.dataset != "pacs":  # papers report only the mean for PACS
             columns[OVERALL] = _Pooled("accuracy", "total")
         columns[AVERAGE] = _Pooled("accuracy")
-    if kind_of(record.kind).IS_TARGET_UNSEEN:  # in-domain, the validation splits are the test set
+    if kind_of(record.kind).is_target_unseen:  # in-domain, the validation splits are the test set
         if record.dataset == "domainnet":
             columns[f"{OVERALL}, test split"] = _Pooled("held_out_accuracy", "held_out_total")
             columns[f"{AVERAGE}, test split"] = _Pooled("held_out_accuracy")
@@ -281,7 +278,7 @@ def _class_counts(dataset: str, classes: tuple[str, ...], kind: str) -> dict[str
     outline = DATASETS[dataset].outline if dataset in DATASETS else None
     counts: dict[str, Counter[str]] = {}
     for sample in outline(()).samples if outline else ():
-        if sample.split in kind_of(kind).SCORED_SPLITS and sample.label in (classes or [sample.label]):
+        if sample.split in kind_of(kind).test_splits and sample.label in (classes or [sample.label]):
             counts.setdefault(sample.domain, Counter())[sample.label] += 1
     return counts
 

@@ -10,17 +10,17 @@ from udg_bench.config.recipes import Protocol
 from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import Dataset, Shard
 from udg_bench.engine.device import Device
-from udg_bench.errors import UnsoundError, UserError
+from udg_bench.errors import InvalidWeightsError, UserError
 from udg_bench.nn.encoder import saved_seen
 from udg_bench.progress import Progress
-from udg_bench.protocols.cells import Amount, Cell
-from udg_bench.protocols.kinds import kind_of
+from udg_bench.protocols.kinds import Cell, LabelBudget, kind_of
+from udg_bench.runner.cost import MemoryStrategy, TooLargeError
 from udg_bench.runner.evaluate import Split
 from udg_bench.runner.graph import Graph
 from udg_bench.runner.pretrain import ENCODER_FILE, Images, Pretrain
 from udg_bench.runner.rows import ResolvedMethod
 from udg_bench.runner.spec import RunSpec
-from udg_bench.runner.trial import build_method, scored_encoder, uses_shared_loop
+from udg_bench.runner.trial import Equivalence, build_method, scored_encoder, uses_shared_loop
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Cache
 from udg_bench.weights.initialization import Initialization
@@ -30,12 +30,12 @@ from udg_bench.weights.seen import UNKNOWN, Seen
 def check_request(spec: RunSpec, protocol: Protocol, rows: Sequence[ResolvedMethod], progress: Progress) -> None:
     """Check what needs no data."""
     kind, warnings = kind_of(protocol.kind), []
-    if spec.results and not kind.KEEPS_RECORDS:
+    if spec.results and not kind.keeps_records:
         raise UserError(f"The scores of {protocol.name} are only for choosing settings, so it takes no --results.")
     if spec.score_at and not any(row.pretrains for row in rows):
         raise UserError("--score-at scores a pretraining while it runs, and this run has none.")
     for row in rows:
-        if row.settings.labels.split == "val" and not kind.IS_TARGET_UNSEEN:
+        if row.settings.labels.split == "val" and not kind.is_target_unseen:
             raise UserError(
                 f"labels.split=val is for cross-domain protocols; {protocol.name} must not fit on that split."
             )
@@ -64,7 +64,7 @@ def check_data(dataset: Dataset, splits: Sequence[tuple[Cell, Split]], progress:
         for domain, shards in split.sources.shards.items():
             if not shards:
                 raise UserError(f"The source domain {domain} has no readable train images.")
-        train, test = ({sample.label for sample in subset} for subset in (split.labelled, split.test))
+        train, test = ({sample.label for sample in subset} for subset in (split.labeled, split.test))
         if not test:
             raise UserError(f"{cell.target} has no images to score: a class needs two to hold one out.")
         if len(train) < 2:
@@ -72,15 +72,15 @@ def check_data(dataset: Dataset, splits: Sequence[tuple[Cell, Split]], progress:
         if test - train:
             fix = (
                 "Add an image of each to --labels"
-                if cell.amount == Amount()
+                if cell.amount == LabelBudget()
                 else "Give a class one name in every domain"
             )
             raise UserError(
-                f"{cell.target} has images of {_abridged(test - train)}, which no label of {', '.join(cell.labelled)} "
+                f"{cell.target} has images of {_abridged(test - train)}, which no label of {', '.join(cell.labeled)} "
                 f"teaches, so they could only count as errors. The labels are of {_abridged(train)}. {fix}, or list "
                 "the classes to score as `classes` in a protocol file."
             )
-        counts = Counter(f"{sample.domain}/{sample.label}" for sample in split.labelled if cell.amount.shots)
+        counts = Counter(f"{sample.domain}/{sample.label}" for sample in split.labeled if cell.amount.shots)
         short = [name for name, count in counts.items() if count < (cell.amount.shots or 0)]
         if short:
             warnings.append(f"There are too few images for {cell.amount} in {_abridged(short)}; all are labeled.")
@@ -96,12 +96,67 @@ def check_builds(job: Pretrain, workspace: Workspace) -> None:
     training = replace(job.training(workspace), device=Device.choose("cpu"))  # a cluster's login node has no GPU
     try:
         scored_encoder(build_method(job.row, job.init.encoder(0), training), job.init.spec)
-    except UnsoundError as error:
+    except InvalidWeightsError as error:
         raise UserError(f"{job.row.title}: {error}.") from None
     except UserError as error:
         raise UserError(f"{job.row.title}: {error}") from None
     except Exception as error:
         raise UserError(f"{job.row.title} cannot be built: {located(error)}.") from error
+
+
+def check_trainable(jobs: Sequence[Pretrain], workspace: Workspace, processes: int) -> None:
+    """Check that each method can be built, and that splitting its batch as requested leaves its gradient unchanged."""
+    for job in {(job.row, job.images): job for job in jobs}.values():
+        check_builds(job, workspace)
+    for job in {job.row: job for job in jobs}.values():
+        run = job.training(workspace)
+        equivalence, most = Equivalence(job.row, job.init, run), max(1, run.batch_per_domain // processes)
+        if processes > 1 and not uses_shared_loop(job.row.cls):
+            workspace.progress.warn(f"{job.row.name} has its own training loop, so the first process runs it alone.")
+        elif processes > 1:
+            _check_data_parallel(job.row, equivalence, run.batch_per_domain, processes)
+        if run.accumulate > most:
+            raise UserError(f"--accumulate can be at most {most}: each part of a batch holds an image of every domain.")
+        problem = equivalence.accumulating() if run.accumulate > 1 else ""
+        if problem:
+            raise UserError(
+                f"--accumulate would change {job.row.name}: {problem}. Leave it out: a step that is too large is "
+                "fitted into memory in a way that keeps its whole batch, and --memory GIB sets a lower limit."
+            )
+
+
+def _check_data_parallel(row: ResolvedMethod, equivalence: Equivalence, per_domain: int, processes: int) -> None:
+    if per_domain < processes:
+        raise UserError(
+            f"{processes} processes cannot share {per_domain} images of each domain. "
+            f"Use at most {per_domain} processes."
+        )
+    if row.is_built_in:  # the tests cover these
+        return
+    problem = "" if row.table.data_parallel else equivalence.data_parallel()
+    if problem:
+        raise UserError(f"{row.name} cannot run on several processes: {problem}.")
+    if per_domain % processes and equivalence.data_parallel(unequal=True):
+        raise UserError(
+            f"{row.name} needs equal shares of a batch, and {processes} processes cannot share {per_domain} "
+            "images of each domain equally. Use a number of processes that divides that."
+        )
+
+
+def check_memory(jobs: Sequence[Pretrain], workspace: Workspace, warn: bool = False) -> dict[Pretrain, MemoryStrategy]:
+    """Return each job's memory strategy. If one has none, raise, or only `warn`."""
+    strategies, problems = {}, {}
+    for job in sorted(jobs, key=lambda job: -len(job.images.all)):  # a bank of negatives grows with the sources
+        try:
+            if job.row.name not in problems:
+                strategies[job] = job.memory_strategy(workspace)
+        except TooLargeError as error:
+            problems[job.row.name] = str(error)
+    if problems and not warn:
+        raise UserError("\n".join(problems.values()))
+    for problem in problems.values():
+        workspace.progress.warn(problem)
+    return strategies
 
 
 def check_graph(graph: Graph, progress: Progress) -> None:
@@ -122,7 +177,7 @@ def check_model_selection(graph: Graph) -> None:
     """Check the cells whose evaluator picks its best step on the sources' validation splits."""
     for cell in (cell for cell in graph.cells if cell.evaluate.needs_validation):
         setting = f"{cell.planned.evaluator}.select=source-val"
-        if not kind_of(cell.planned.kind).IS_TARGET_UNSEEN:
+        if not kind_of(cell.planned.kind).is_target_unseen:
             raise UserError(f"{setting} is for cross-domain protocols, whose test images are not from a source.")
         if cell.planned.label_fraction != 1:
             raise UserError(f"{setting} would use more labels than the cell allows. Give --fractions 100.")
@@ -153,7 +208,7 @@ class LeakFinder:
 
     def target_seen(self, job: Pretrain, cell: Cell) -> bool | None:
         """Return whether the target leaked. None if that is unknown, or if the target is a source by design."""
-        if not cell.is_held_out:
+        if not cell.is_held_out or cell.is_pooled:
             return None
         is_unseen_domain = cell.target not in cell.sources
         shards = (self._dataset.shard(cell.target, split) for split in cell.test_splits)

@@ -1,12 +1,4 @@
-"""The record that one cell and seed leaves.
-
-One score of one encoder, cached by all that determines it.
-
-The encoder that evaluators see, with its cached features.
-
-It is the pretrained one, or a copy that pools by `backbone.scored_pooling`. The copy is an encoder in the cache like
-any other, so a record's `encoder_id` exports what was scored.
-"""
+"""Score an encoder: extract and cache its features, fit an evaluator, and make the record of a cell and seed."""
 
 import json
 import time
@@ -14,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from safetensors.torch import load_file
@@ -26,22 +18,34 @@ from udg_bench.data.dataset import Shard
 from udg_bench.data.subsets import Subset
 from udg_bench.engine.device import seeded
 from udg_bench.errors import JobError
-from udg_bench.evaluation.base import Classes, Evaluator, FineTuning, Validation, accuracy, measures, over_draws
+from udg_bench.evaluation.base import (
+    Classes,
+    Evaluator,
+    FineTuning,
+    Validation,
+    accuracy,
+    accuracy_fields,
+    average_draws,
+)
 from udg_bench.evaluation.diagnostics import domain_accuracy, effective_rank
 from udg_bench.evaluation.features import Features, extract
 from udg_bench.hashing import digest
+from udg_bench.nn.classifier import WEIGHTS_FILE
 from udg_bench.nn.encoder import Encoder, ProjectedSpec, saved_seen, saved_spec
-from udg_bench.protocols.cells import Cell
-from udg_bench.runner.checkpoint import CacheCheckpointer, find_checkpoint
-from udg_bench.runner.identity import Code, code_of, new_salt
-from udg_bench.runner.logger import logging
+from udg_bench.protocols.kinds import Cell
+from udg_bench.runner.checkpoint import CacheCheckpointer, find_checkpoint, logging
+from udg_bench.runner.identity import Code, code_of, random_id
 from udg_bench.runner.pretrain import ENCODER_FILE, Images, Pretrain
 from udg_bench.runner.rows import Configured
 from udg_bench.runner.workspace import Workspace
+from udg_bench.store import migrations
 from udg_bench.store.cache import Address, Artifact
 from udg_bench.store.files import write_array
 from udg_bench.store.predictions import PREDICTIONS_FILE, keep_paths
 from udg_bench.store.records import Planned, Record
+
+TRAIN_SAMPLE = 1000  # about this many images give a fine-tuned classifier's training accuracy
+_FEW_LABELS = 20
 
 
 @cache
@@ -50,20 +54,21 @@ def encoder_code() -> Code:
 
 
 def features_address(encoder_id: str, shard: Shard) -> Address:
-    code = versions.identity([encoder_code().cache_key], 1, *versions.EMBEDDING)
+    code = versions.identity([encoder_code().identity], 1, *versions.EMBEDDING)
     return Address.of_code("features", digest([encoder_id, shard.sha256]), code)
 
 
 def _repooled_address(job: Pretrain, workspace: Workspace, trained: Artifact) -> Address | None:
+    """Return the address of the copy that pools by `backbone.scored_pooling`, or None if none is needed."""
     key = digest([job.address(workspace).key, trained.info["encoder_id"], job.init.scored_spec])
     return Address("encoders", key, trained.code) if job.init.scored_spec != job.init.spec else None
 
 
 def scored_id(job: Pretrain, workspace: Workspace, trained: Artifact | None) -> str:
-    """Until the encoder exists, something that is as much its own stands in for its identity."""
+    """Return the id of the encoder that is scored, or a unique placeholder while it does not exist yet."""
     if trained is None:
-        unborn = job.address(workspace).key if job.row.pretrains else job.init.identity(job.seed)
-        return digest([unborn, job.init.scored_spec]) if job.init.scored_spec != job.init.spec else unborn
+        pending_id = job.address(workspace).key if job.row.pretrains else job.init.identity(job.seed)
+        return digest([pending_id, job.init.scored_spec]) if job.init.scored_spec != job.init.spec else pending_id
     address = _repooled_address(job, workspace, trained)
     if address is None:
         return str(trained.info["encoder_id"])
@@ -72,7 +77,10 @@ def scored_id(job: Pretrain, workspace: Workspace, trained: Artifact | None) -> 
 
 
 class FrozenEncoder:
-    """The weights are loaded only if some score needs them."""
+    """The encoder that evaluators see, and its cached features. Weights are loaded only when a score needs them.
+
+    With `backbone.scored_pooling` it is a cached copy of the pretrained one, so `encoder_id` names what was scored.
+    """
 
     def __init__(self, job: Pretrain, workspace: Workspace, trained: Artifact) -> None:
         def repool(folder: Path) -> dict[str, Any]:
@@ -128,16 +136,13 @@ class FrozenEncoder:
             return extract(self.encoder, pixels, advance)
 
 
-TRAIN_SAMPLE = 1000  # images, or a few more
-
-
 @dataclass(frozen=True, eq=False)
 class Split:
     """The images of one cell and seed."""
 
     classes: tuple[str, ...]
-    sources: Images  # the diagnostics are of these
-    labelled: Subset
+    sources: Images  # also the images for the diagnostics
+    labeled: Subset
     test: Subset
     validation: Subset  # never an image that the classifier is fitted on
 
@@ -148,21 +153,24 @@ class Split:
 
 @dataclass(frozen=True)
 class Fitted:
-    """A classifier. Targets that share their sources share one."""
+    """A fitted classifier. Targets with the same sources share one."""
 
     evaluator: Evaluator
     inputs: Callable[[Subset], Any]
     predict: Callable[[Subset], Classes]
-    facts: dict[str, Any]  # for its records
+    facts: dict[str, Any]  # for the records
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluate(Portable):
+    """One score of one encoder, cached under everything that determines it."""
+
     pretrain: Pretrain
     evaluator: Configured
     split: Split
     title: str
     redrawn: tuple[Split, ...] = ()  # the same cell with further draws of its labels
+    keeps_classifier: bool = False  # whether the cached score includes the model, for `fit`
 
     @property
     def trains(self) -> bool:
@@ -178,38 +186,45 @@ class Evaluate(Portable):
 
     @property
     def steps(self) -> int:
-        return int(self.evaluator.cls.steps(self.evaluator.config, len(self.split.labelled)))
+        return int(self.evaluator.cls.steps(self.evaluator.config, len(self.split.labeled)))
+
+    @property
+    def batch_size(self) -> int:
+        return int(getattr(self.evaluator.config, "batch", 1))
 
     @cached_property
     def train_sample(self) -> Subset:
-        """The labelled images whose accuracy is recorded. A fine-tuned encoder would have to embed them all again."""
-        labelled = self.split.labelled
-        if self.trains and len(labelled) > TRAIN_SAMPLE:
-            return labelled.draw(TRAIN_SAMPLE / len(labelled), "train accuracy")
-        return labelled
+        """The labeled images for the training accuracy. Fine-tuning takes a sample, since it embeds them anew."""
+        labeled = self.split.labeled
+        if self.trains and len(labeled) > TRAIN_SAMPLE:
+            return labeled.draw(TRAIN_SAMPLE / len(labeled), "train accuracy")
+        return labeled
 
     @property
     def identity(self) -> str:
-        """Of its code, with that which extracts the features."""
+        """The identity of the code that extracts features and evaluates them."""
+        return self._identity(self.pretrain.init.is_vit)
+
+    def _identity(self, is_vit: bool) -> str:
         machinery = (*versions.EMBEDDING, *versions.TRAINING) if self.trains else versions.EMBEDDING
-        own = [self.evaluator.code.identity, encoder_code().identity]
-        version = self.evaluator.cls.version_for(len(self.split.classes), self.pretrain.init.is_vit)
-        return versions.identity(own, version, *machinery)
+        version = self.evaluator.cls.version_for(len(self.split.classes), is_vit)
+        return versions.identity([self.evaluator.code.identity, encoder_code().identity], version, *machinery)
 
     @property
     def is_edited(self) -> bool:
-        """Whether it or its pretraining runs files of udg-bench that are not as shipped."""
+        """Whether the evaluation or its pretraining runs edited files of udg-bench."""
         return any(code.is_edited for code in (self.evaluator.code, encoder_code(), self.pretrain.row.code))
 
     @cached_property
     def _code(self) -> str:
-        salt = self.evaluator.code.salt + encoder_code().salt if self.pretrain.init.is_cached else new_salt()
-        return self.identity + salt
+        # With very few labels, `linear.min_std` can change a ViT's score too, so earlier ones are not reused.
+        identity = self._identity(self.pretrain.init.is_vit and len(self.split.labeled) >= _FEW_LABELS)
+        return identity if self.pretrain.init.is_cached else identity + random_id()
 
     def fit_address(self, workspace: Workspace, encoder_id: str) -> Address:
-        """Of all that determines the classifier. It names its lock, log and checkpoints."""
+        """Return the key of the classifier, which names its lock, log and checkpoints."""
         name, job = self.evaluator.name, self.pretrain
-        key: list[Any] = [encoder_id, name, self.split.classes, self.split.labelled.sha256]
+        key: list[Any] = [encoder_id, name, self.split.classes, self.split.labeled.sha256]
         key += filter(None, [stated(name, self.evaluator.config)])
         if self.trains:
             key += [job.init.imported, job.seed, workspace.device.precision, job.row.settings.backbone.decoded_size]
@@ -228,28 +243,30 @@ class Evaluate(Portable):
             split.validation.sha256,
             [shard.sha256 for shard, _ in split.sources.all.parts],
             len(split.sources.shards),
-            *(other.labelled.sha256 for other in self.redrawn),
+            *(other.labeled.sha256 for other in self.redrawn),
         ]
+        if self.keeps_classifier:
+            key.append(WEIGHTS_FILE)
         return Address.of_code("scores", digest(key), self._code)
 
     def feature_needs(self) -> list[Shard]:
-        frozen = () if self.trains else (self.split.labelled, self.split.test, self.split.validation)
+        frozen = () if self.trains else (self.split.labeled, self.split.test, self.split.validation)
         return [shard for subset in (self.split.sources.all, *frozen) for shard, rows in subset.parts if rows]
 
     def pixel_needs(self) -> list[tuple[Shard, int]]:
         backbone, split = self.pretrain.row.settings.backbone, self.split
-        subsets = (split.labelled, split.test, split.validation, split.sources.all)
+        subsets = (split.labeled, split.test, split.validation, split.sources.all)
         needs = [(shard, backbone.image_size) for subset in subsets for shard, _ in subset.parts]
-        needs += [(shard, backbone.decoded_size) for shard, _ in split.labelled.parts if self.trains]
+        needs += [(shard, backbone.decoded_size) for shard, _ in split.labeled.parts if self.trains]
         return needs if self.pretrain.init.has_weights else []
 
     def score(self, workspace: Workspace, frozen: FrozenEncoder, fitted: Fitted) -> None:
-        """Put its predictions and measures into the cache."""
+        """Put the predictions and accuracies into the cache."""
         address = self.address(workspace, frozen.id)
         workspace.cache.fetch(address, lambda out: self._score(workspace, frozen, fitted, out))
 
     def fit(self, workspace: Workspace, frozen: FrozenEncoder) -> Fitted:
-        chosen, labelled, job = self.evaluator, self.split.labelled, self.pretrain
+        chosen, labeled, job = self.evaluator, self.split.labeled, self.pretrain
         backbone, began, facts = job.row.settings.backbone, time.monotonic(), dict[str, Any]()
 
         def inputs(subset: Subset) -> Any:
@@ -262,60 +279,60 @@ class Evaluate(Portable):
         if self.trains:
             address, title = self.fit_address(workspace, frozen.id), self.task
             checkpoint = CacheCheckpointer(workspace, address, self.steps, find_checkpoint(workspace, address))
-            log = logging(checkpoint, title, job.row, getattr(chosen.config, "batch", 1))
+            log = logging(checkpoint, title, job.row, self.batch_size)
             with log as logger, workspace.progress.task(title, self.steps) as advance:
                 training = FineTuning(frozen.encoder, job.init.imported, workspace.device, advance, checkpoint, logger)
                 if self.needs_validation:
                     held_out = self.split.validation
                     training = replace(training, validation=Validation(inputs(held_out), self.split.labels(held_out)))
                 evaluator = new(training)
-                evaluator.fit(workspace.pixels.rows(labelled, backbone.decoded_size), self.split.labels(labelled))
+                evaluator.fit(workspace.pixels.rows(labeled, backbone.decoded_size), self.split.labels(labeled))
             facts = {**checkpoint.facts, "seconds": checkpoint.seconds}
         else:
             evaluator = new()
-            evaluator.fit(inputs(labelled), self.split.labels(labelled))
+            evaluator.fit(inputs(labeled), self.split.labels(labeled))
         predict = cache(lambda subset: evaluator.predict(inputs(subset)))
         return Fitted(evaluator, inputs, predict, {"seconds": time.monotonic() - began, **facts})
 
     def _score(self, workspace: Workspace, frozen: FrozenEncoder, fitted: Fitted, out: Path) -> dict[str, Any]:
-        """The predictions that are kept are the first draw's."""
+        """Score every label draw, and keep the predictions of the first."""
         split = self.split
         diagnostics = frozen.diagnostics(split.sources)
         began = time.monotonic()
         predicted, truth = fitted.predict(split.test), split.labels(split.test)
         predictions = {"classes": split.classes, "labels": truth.tolist(), "predictions": predicted.tolist()}
         (out / PREDICTIONS_FILE).write_text(json.dumps(predictions), encoding="utf-8")
+        if self.keeps_classifier:
+            cast(Any, fitted.evaluator).classifier(frozen.encoder, split.classes).save(out / WEIGHTS_FILE)
         draws = [self._measures(fitted)]
         for other in self.redrawn:
             again = replace(self, split=other)
             draws.append(again._measures(again.fit(workspace, frozen)))
-        found = over_draws(draws) | diagnostics
+        found = average_draws(draws) | diagnostics
         seconds = round(fitted.facts["seconds"] + time.monotonic() - began, 2)
         return {"measures": found, "steps": self.steps, **fitted.facts, "seconds": seconds, **workspace.environment()}
 
     def _measures(self, fitted: Fitted) -> dict[str, Any]:
         split = self.split
         truth = split.labels(split.test)
-        found = measures(fitted.predict(split.test), truth, split.classes, [s.split == "val" for s in split.test])
+        found = accuracy_fields(
+            fitted.predict(split.test), truth, split.classes, [s.split == "val" for s in split.test]
+        )
         found["metrics"] = fitted.evaluator.metrics(fitted.inputs(split.test), truth)
         for key, subset in (("source_val_accuracy", split.validation), ("train_accuracy", self.train_sample)):
             found[key] = accuracy(fitted.predict(subset) == split.labels(subset)) if len(subset) else None
         return found
 
 
-_RESUMED_OLDER = "resumed_older_code"
-_UNMEASURED = {"balanced_accuracy": None, "per_class": None, "hits": None}  # by older code
-
-
 @dataclass(frozen=True, eq=False)
 class PlannedCell:
-    """One cell of one row and seed: what is known of its record, and the evaluation that gives the rest."""
+    """One cell of one row and seed: the planned part of its record, and the evaluation that gives the rest."""
 
     cell: Cell
     planned: Planned
     evaluate: Evaluate
-    paths: list[str]  # of the scored images, within the data set's folder
-    is_trial: bool = False  # its record goes to the search, and is kept nowhere
+    paths: list[str]  # of the test images, relative to the dataset's folder
+    is_trial: bool = False  # its record goes to the search, and is not stored
 
     def divergence_address(self, workspace: Workspace) -> Address:
         encoder = self.evaluate.pretrain.address(workspace)
@@ -323,7 +340,7 @@ class PlannedCell:
         return Address("diverged", fit.key, digest([encoder.code, fit.code]))
 
     def note_divergence(self, workspace: Workspace, message: str) -> None:
-        """A trial has lost for good. Any other job is tried again by the next run."""
+        """Remember that a tuning trial diverged. Any other job is tried again by the next run."""
         if self.is_trial:
             workspace.cache.fetch(self.divergence_address(workspace), lambda folder: {"message": message})
 
@@ -334,14 +351,12 @@ class PlannedCell:
         older = [
             name
             for name, (used, now) in made.items()
-            if not now.matches_code(used.code) or used.info.get(_RESUMED_OLDER)
+            if not now.matches_code(used.code) or used.info.get("resumed_older_code")
         ]
         accuracy = score.info["measures"]["accuracy"]  # part of the id, since another kind of CPU can give another
         fields = {
             **planned.dump(),
-            **_UNMEASURED,
-            "draws": [accuracy],
-            **score.info["measures"],
+            **migrations.complete_measures(score.info["measures"]),
             "encoder_sha256": encoder.info["encoder_sha256"],
             "encoder_id": encoder.info["encoder_id"],
             "pretraining": _work(encoder, ("encoder_id", "encoder_sha256")),

@@ -1,9 +1,7 @@
-"""Which of a graph's work is not in the cache yet.
-
-The jobs of a run: each pretraining, the classifiers on its encoder, and the cells that each classifier fills.
-"""
+"""The jobs of a run: each pretraining, the classifiers on its encoder, and the cells that each classifier fills."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +14,7 @@ from udg_bench.runner.pretrain import Pretrain
 from udg_bench.runner.rows import Configured
 from udg_bench.runner.workspace import Workspace
 from udg_bench.store.cache import Address, Artifact
+from udg_bench.weights.initialization import Initialization
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +29,7 @@ class Scoring:
 
     @cached_property
     def id(self) -> str:
-        """The same on every machine, whatever its device."""
+        """A digest that is the same on every machine and device."""
         return digest([(cell.planned.cell, cell.planned.seed) for cell in self.cells])[:16]
 
     @property
@@ -41,14 +40,14 @@ class Scoring:
 
     @property
     def part(self) -> float:
-        """Which part of a table it fills: the amount of labels that it fine-tunes on. Frozen encoders are one part."""
+        """The part of the table that it fills: the label budget if it fine-tunes, and one part for all others."""
         planned = self.cells[0].planned
         return (planned.label_fraction or planned.shots or 1) if self.first.trains else math.inf
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A pretraining with all that is scored on it. Jobs do not wait for each other."""
+    """A pretraining and everything that is scored on it. Jobs do not depend on each other."""
 
     id: str
     pretrain: Pretrain
@@ -69,11 +68,16 @@ class Job:
             return [self, *self.scorings]
         return list(self.scorings)
 
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process can score it, and would cache the scores where this one looks for them."""
+        return self.pretrain.init.held is None and all(one.first.evaluator.cls.cached for one in self.scorings)
+
     def finetuning_steps(self) -> int:
         return sum(scoring.first.steps for scoring in self.scorings)
 
 
-# What has a lock, may fail, and is listed by `status`: a job's pretraining, or one of its classifiers.
+# The unit that is locked, may fail and is listed by `status`: a job's pretraining, or one of its classifiers.
 Task = Job | Scoring
 
 
@@ -90,7 +94,7 @@ class Graph:
         grouped: dict[Pretrain, dict[tuple[Configured, str], list[PlannedCell]]] = {}
         for cell in self.cells:
             evaluate = cell.evaluate
-            classifier = evaluate.evaluator, evaluate.split.labelled.sha256
+            classifier = evaluate.evaluator, evaluate.split.labeled.sha256
             grouped.setdefault(evaluate.pretrain, {}).setdefault(classifier, []).append(cell)
         jobs = []
         for pretrain, by_classifier in grouped.items():
@@ -102,7 +106,7 @@ class Graph:
         return (task for job in self.jobs for task in job.tasks)
 
     def by_training(self) -> list["Graph"]:
-        """A graph for each job, but one for all the jobs that score a pretraining along its way."""
+        """Return a graph for each training. The jobs of `--score-at` share one."""
         groups: dict[object, list[Job]] = {}
         for job in self.jobs:
             own = job.pretrain
@@ -110,9 +114,9 @@ class Graph:
         return [Graph.of(jobs) for jobs in groups.values()]
 
     def parts(self) -> list[list[Job]]:
-        """The jobs cut along the parts of the table, so that one part is ready long before the last.
+        """Split the jobs by the part of the table that they fill, so that one part is ready long before the last.
 
-        The frozen encoders come first. Then the longest work comes first, so that no core waits long at the end.
+        Frozen evaluators come first. Within a part the longest job comes first, so that no core idles at the end.
         """
         parts = []
         for part in sorted({scoring.part for job in self.jobs for scoring in job.scorings}, reverse=True):
@@ -123,24 +127,24 @@ class Graph:
 
 @dataclass
 class Pending:
-    """Work that several cells share appears once."""
+    """The work of a graph that is not in the cache yet. Work that several cells share appears once."""
 
     pretrainings: list[Pretrain] = field(default_factory=list)
     evaluations: list[Evaluate] = field(default_factory=list)
     fits: dict[str, Evaluate] = field(default_factory=dict)  # an evaluation for each classifier
-    feature_images: int = 0
+    feature_images: Counter[Initialization] = field(default_factory=Counter)
     pixels: list[tuple[Shard, int]] = field(default_factory=list)
     cached: set[PlannedCell] = field(default_factory=set)
-    scores: dict[PlannedCell, float] = field(default_factory=dict)  # the accuracy of each that is cached
+    scores: dict[PlannedCell, float] = field(default_factory=dict)  # the accuracy of each cached cell
     cached_pretrainings: int = 0
-    outdated: int = 0  # of the pretrainings and evaluations, those that only a change of code repeats
-    kept_by_version: int = 0  # of the cached ones, those that other shared code of the same versions computed
+    outdated: int = 0  # pretrainings and evaluations that are repeated only because their code changed
+    kept_by_version: int = 0  # cached results from different shared code with the same versions
 
     def is_done(self, job: Job) -> bool:
         return self.cached.issuperset(job.cells)
 
     def at_once(self, jobs: int) -> int:
-        """How many of so many side-by-side jobs would have work: one for each encoder that is left to score."""
+        """Return how many of `jobs` parallel processes would have work: at most one per unscored encoder."""
         return max(1, min(jobs, len({evaluation.pretrain for evaluation in self.evaluations})))
 
 
@@ -184,5 +188,5 @@ def find_pending(graph: Graph, workspace: Workspace) -> Pending:
                 for shard in evaluate.feature_needs() if pretraining.init.has_weights else ():
                     features = features_address(encoder_id, shard)
                     if is_new(features) and not workspace.cache.find(features):
-                        pending.feature_images += len(shard)
+                        pending.feature_images[pretraining.init] += len(shard)
     return pending

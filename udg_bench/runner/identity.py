@@ -41,12 +41,6 @@ class Code:
     is_edited: bool  # some of udg-bench's own files are not as shipped
     built_in: Modules  # the modules of udg-bench that the class uses
 
-    salt = ""
-
-    @property
-    def cache_key(self) -> str:
-        return self.identity
-
     def check_unpatched(self) -> None:
         """Raise if a built-in module in memory differs from its source, which the identity stands for."""
         loaded = tuple((name, source) for name, source in self.built_in if name in sys.modules)
@@ -59,7 +53,7 @@ class Code:
                 raise UserError(f"{base.__module__} was reloaded, and its old code is still in use. Restart Python.")
 
 
-def new_salt() -> str:
+def random_id() -> str:
     return uuid.uuid4().hex
 
 
@@ -75,7 +69,7 @@ def code_of(cls: type) -> Code:
         getattr(cls, "cached", True) and source_file(sys.modules.get(cls.__module__)) in files
     )
     if not (has_file and all(_is_current(file, source) for file, source in users.items())):
-        return Code(cls, new_salt()[:16], False, bool(edited), modules)
+        return Code(cls, random_id()[:16], False, bool(edited), modules)
 
     parts: list[Any] = [[_name(file), _pin(built_in[file])] for file in edited]
     if len(users) > 1:  # with their names, so that swapping the contents of two files is a change

@@ -19,8 +19,7 @@ from udg_bench.errors import UserError
 from udg_bench.hashing import plain
 from udg_bench.progress import Progress
 from udg_bench.protocols.ablation import points
-from udg_bench.protocols.cells import Amount, Cell
-from udg_bench.protocols.kinds import kind_of, plan_cells, with_sources
+from udg_bench.protocols.kinds import Cell, LabelBudget, kind_of, plan_cells, with_sources
 from udg_bench.report.commands import weights_file
 from udg_bench.runner import checks
 from udg_bench.runner.evaluate import Evaluate, PlannedCell, Split
@@ -49,13 +48,18 @@ class Plan:
     planned: list[Planned]  # one for every cell, in table order
     recorded: Sequence[Record] = ()  # the records of the cells that `--missing` skips
 
+    @property
+    def title(self) -> str:
+        methods = ", ".join(dict.fromkeys(planned.name or planned.method for planned in self.planned))
+        return f"{methods} on {self.protocol.name} at {self.preset}"
+
 
 def open_workspace(spec: RunSpec, progress: Progress, processes: int = 1) -> Workspace:
     device, *others = choose_devices(spec.execution)
     if device.caveat:
         progress.warn(device.caveat)
     cache = Cache(spec.scratch or spec.cache)
-    return Workspace(device, cache, progress, ProcessGroup(device, processes), spec.execution, helpers=tuple(others))
+    return Workspace(device, cache, progress, ProcessGroup(device, processes), spec.execution, workers=tuple(others))
 
 
 def make_plan(spec: RunSpec, workspace: Workspace) -> Plan:
@@ -79,8 +83,8 @@ def make_plan(spec: RunSpec, workspace: Workspace) -> Plan:
     catalog = Catalog(data, Cache(spec.cache), progress, unlabeled=spec.unlabeled, literal_names=spec.literal_names)
     dataset = catalog.load(protocol.dataset, protocol.classes, spec.skip_unreadable, spec.dry_run)
     protocol = with_sources(protocol, spec.sources, dataset.domains)
-    cells = _cells(spec, protocol, dataset.domains, dataset.labelled_domains, presets)
-    whole_table = plan_cells(protocol, dataset.domains, dataset.labelled_domains)
+    cells = _cells(spec, protocol, dataset.domains, dataset.labeled_domains, presets)
+    whole_table = plan_cells(protocol, dataset.domains, dataset.labeled_domains)
     images = run_images(spec, dataset, cells, whole_table, workspace)
     shards = _checked_shards(dataset, images, cells, all_rows, spec.seeds[0], progress)
 
@@ -107,7 +111,7 @@ def make_plan(spec: RunSpec, workspace: Workspace) -> Plan:
         checks.check_graph(graph, progress)
 
     # 4. Decide where the records go.
-    keeps_records = kind_of(protocol.kind).KEEPS_RECORDS and presets[-1].keep_records
+    keeps_records = kind_of(protocol.kind).keeps_records and presets[-1].keep_records
     if spec.results or (keeps_records and not dataset.synthetic and not spec.scratch):
         workspace = replace(workspace, results=Results(Path(spec.results or "results").expanduser()))
     planned = [cell.planned for cell in graph.cells]
@@ -147,7 +151,7 @@ def _choose_preset(spec: RunSpec, protocol: Protocol, device: Device) -> tuple[s
 def _cells(
     spec: RunSpec, protocol: Protocol, domains: Sequence[str], labeled: Sequence[str], presets: Sequence[Preset]
 ) -> list[Cell]:
-    amounts = [Amount()] if spec.labels else [Amount(shots=shots) for shots in sorted(spec.shots)]
+    amounts = [LabelBudget()] if spec.labels else [LabelBudget(shots=shots) for shots in sorted(spec.shots)]
     cells = plan_cells(protocol, domains, labeled, spec.targets, spec.fractions, amounts=amounts)
     from_preset = next((preset.evaluators for preset in reversed(presets) if preset.evaluators), ())
     evaluators = spec.evaluator or (() if protocol.evaluator else from_preset)
@@ -167,7 +171,7 @@ def _checked_shards(
     splits = [(cell, images.splits[cell.sources].split(cell, seed, pool)) for cell in cells for pool in pools]
     with images.explain_copies():
         checks.check_data(dataset, splits, progress)
-    subsets = (subset for _, s in splits for subset in (s.sources.all, s.labelled, s.test, s.validation))
+    subsets = (subset for _, s in splits for subset in (s.sources.all, s.labeled, s.test, s.validation))
     return list(dict.fromkeys(shard for subset in subsets for shard, _ in subset.parts if len(shard)))
 
 
@@ -308,13 +312,13 @@ class CellPlanner:
 @lru_cache(maxsize=256)
 def _split_fields(split: Split, is_held_out: bool) -> dict[str, Any]:
     # A development protocol pretrains on its test images by design, so they are not counted as seen.
-    seen = {s.sha256 for subset in (split.sources.all, split.labelled) for s in subset} if is_held_out else set()
+    seen = {s.sha256 for subset in (split.sources.all, split.labeled) for s in subset} if is_held_out else set()
     majority = max(Counter(sample.label for sample in split.test).values(), default=0)
     return {
-        "n_labeled": len(split.labelled),
+        "n_labeled": len(split.labeled),
         "total": len(split.test),
         "n_seen": sum(sample.sha256 in seen for sample in split.test),
         "chance": 100 * majority / max(1, len(split.test)),
-        "labels_sha256": split.labelled.sha256,
+        "labels_sha256": split.labeled.sha256,
         "test_sha256": split.test.sha256,
     }

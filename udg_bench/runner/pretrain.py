@@ -1,16 +1,9 @@
-"""`--score-at`: keeping the encoder at some steps of a pretraining, which goes on as it would without.
+"""One pretraining as a value, and its cache key: a digest of everything that determines its weights."""
 
-One pretraining as a value, with its address in the cache: a digest of all that determines its weights.
-"""
-
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
-
-from torch import nn
 
 from udg_bench.config import versions
 from udg_bench.config.schema import Portable, defaults
@@ -19,14 +12,13 @@ from udg_bench.data.dataset import Shard
 from udg_bench.data.sampler import Sources
 from udg_bench.data.subsets import Subset
 from udg_bench.engine.device import Device
-from udg_bench.engine.loop import Logger
 from udg_bench.hashing import digest, plain
-from udg_bench.methods.base import Method, Training
-from udg_bench.runner.cost import TERA, StepFlops, UncountableError, step_flops
-from udg_bench.runner.memory import Fitter, Saving
+from udg_bench.methods.base import Training
+from udg_bench.runner.cost import TERA, MemoryStrategy, StepCost, UncountableError, fit_into_memory, step_cost
 from udg_bench.runner.rows import ResolvedMethod
 from udg_bench.runner.trial import uses_shared_loop
 from udg_bench.runner.workspace import Workspace
+from udg_bench.store import migrations
 from udg_bench.store.cache import Address
 from udg_bench.weights.initialization import Initialization
 from udg_bench.weights.seen import Seen
@@ -36,9 +28,9 @@ ENCODER_FILE = "encoder.safetensors"
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """All that a pretraining may see."""
+    """The images that a pretraining may see."""
 
-    shards: dict[str, list[Shard]]  # of each source domain
+    shards: dict[str, list[Shard]]  # by source domain
     dataset: str
 
     @property
@@ -56,12 +48,12 @@ class Pretrain(Portable):
     init: Initialization
     images: Images
     seed: int
-    marks: tuple[int, ...] = ()  # the per cents of its steps at which its encoder is scored too
-    progress: int = 100  # one of the marks, if it stands for the encoder at that point
+    marks: tuple[int, ...] = ()  # the percentages of its steps at which `--score-at` also scores the encoder
+    progress: int = 100  # below 100, it stands for the encoder at that mark
 
     @property
     def whole(self) -> "Pretrain":
-        """The training that gives this encoder."""
+        """The full training that this encoder is a snapshot of."""
         return self if self.progress == 100 else replace(self, progress=100)
 
     @property
@@ -86,12 +78,12 @@ class Pretrain(Portable):
             return 0
         budget = self.row.settings.budget
         if budget.tflop:
-            return self.step_flops.steps_within(budget.tflop)
+            return self.step_cost.steps_within(budget.tflop)
         return budget.total_steps(len(self.images.all), len(self.sources))
 
     @property
     def steps_done(self) -> int:
-        """At its `progress`."""
+        """The number of steps up to `progress`."""
         return math.ceil(self.steps * self.progress / 100)
 
     @property
@@ -99,16 +91,16 @@ class Pretrain(Portable):
         return tuple(sum(map(len, shards)) for shards in self.images.shards.values())
 
     @cached_property
-    def step_flops(self) -> StepFlops:
-        return step_flops(self.row, self.init, self.domain_sizes)
+    def step_cost(self) -> StepCost:
+        return step_cost(self.row, self.init, self.domain_sizes)
 
     @property
     def tflop(self) -> float | None:
-        """The work up to its `progress`, unless it cannot be counted."""
+        """The compute up to `progress`, or None if it cannot be counted."""
         if not self.row.pretrains:
             return 0.0
         try:
-            return float(f"{self.step_flops.until(self.steps_done, self.steps) / TERA:.4g}")
+            return float(f"{self.step_cost.until(self.steps_done, self.steps) / TERA:.4g}")
         except UncountableError:
             return None
 
@@ -121,6 +113,7 @@ class Pretrain(Portable):
         return self.batch_per_domain * len(self.sources)
 
     def seen(self, workspace: Workspace) -> Seen:
+        """Return every image that the resulting encoder has been trained on."""
         if not self.row.pretrains:
             return self.init.seen
         return self.init.seen | Seen.of(
@@ -128,25 +121,24 @@ class Pretrain(Portable):
         )
 
     def device(self, workspace: Workspace) -> Device:
-        """A loop of the method's own does not scale its loss, as fp16 needs."""
+        """Return the device to train on. A method's own loop has no loss scaling, so it gets float32 for fp16."""
         unscaled = workspace.device.precision == "fp16" and self.row.pretrains and not uses_shared_loop(self.row.cls)
         return workspace.device.in_precision("float32" if unscaled else "auto")
 
     def training(self, workspace: Workspace) -> Training:
-        """As it was asked for, before it is fitted into memory."""
+        """Return the training as requested, before any memory strategy."""
         settings, sizes = self.row.settings, self.domain_sizes
         run = Training(sizes, self.steps, self.batch_per_domain, self.seed, settings.optimizer, self.device(workspace))
         return replace(run, accumulate=workspace.execution.accumulate, compile=workspace.execution.compile)
 
-    def saving(self, workspace: Workspace) -> Saving:
-        """How its steps fit into the device's memory."""
+    def memory_strategy(self, workspace: Workspace) -> MemoryStrategy:
         kind = self.row.untried or self.row, digest(plain(self.row.config)), len(self.sources)
-        if kind not in workspace.savings:
+        if kind not in workspace.memory_strategies:
             processes = workspace.processes.size if uses_shared_loop(self.row.cls) else 1
-            fitter = Fitter(self.row, self.init, self.training(workspace), processes, workspace.execution.memory)
-            workspace.savings[kind] = fitter.fit()
-        saving: Saving = workspace.savings[kind]
-        return saving
+            run, limit = self.training(workspace), workspace.execution.memory
+            workspace.memory_strategies[kind] = fit_into_memory(self.row, self.init, run, processes, limit)
+        strategy: MemoryStrategy = workspace.memory_strategies[kind]
+        return strategy
 
     @cached_property
     def _key(self) -> dict[str, Any]:
@@ -165,49 +157,26 @@ class Pretrain(Portable):
             if self.progress < 100:
                 key["progress"] = self.progress
             if not row.is_built_in:
-                key["name"] = row.name  # two users' classes may share a name, and are not each other's older code
+                key["name"] = row.name  # users' classes may share a name without being versions of each other
         return key
 
     def address(self, workspace: Workspace) -> Address:
         key = self._key | ({"precision": self.device(workspace).precision} if self.row.pretrains else {})
-        code = self.identity + self.row.code.salt if self.row.pretrains else ""
-        return Address.of_code("encoders", digest(key), code, lambda: self._former_keys(key))
+        former_keys = partial(migrations.former_encoder_keys, key, defaults(self.row.cls.Config))
+        return Address.of_code("encoders", digest(key), self.identity, former_keys)
 
     @property
     def identity(self) -> str:
-        """Of its code."""
+        """The identity of the code that it runs."""
         if not self.row.pretrains:
             return ""
         return versions.identity([self.row.code.identity], self.row.table.version, *versions.TRAINING)
-
-    def _former_keys(self, key: dict[str, Any]) -> Iterator[str]:
-        """From before its Config gained some neighbouring fields, which are at their defaults."""
-        config, usual = key.get("config", {}), plain(defaults(self.row.cls.Config))
-        names = [name for name, value in config.items() if name in usual and usual[name] == value]
-        for first, end in itertools.combinations(range(len(names) + 1), 2):
-            yield digest(key | {"config": {name: config[name] for name in config if name not in names[first:end]}})
 
     def pixel_needs(self) -> list[tuple[Shard, int]]:
         size = self.row.settings.backbone.decoded_size
         return [(shard, size) for shard, _ in self.images.all.parts if self.row.pretrains]
 
     def place(self, sources: Sources, workspace: Workspace) -> None:
+        """Keep the source images on the GPU if there is room."""
         if workspace.device.has_room_for(3 * self.row.settings.backbone.decoded_size**2 * len(sources)):
             sources.keep_on(workspace.device.where)
-
-
-class Snapshots(Logger):
-    """Passes everything on to `logger`. A step is watched before its checkpoint is written, so no kill loses one."""
-
-    def __init__(self, logger: Logger, wanted: Sequence[Pretrain], keep: Callable[[Pretrain, Method], None]) -> None:
-        self._logger, self._wanted, self._keep = logger, wanted, keep
-
-    def log(self, step: int, metrics: dict[str, float]) -> None:
-        self._logger.log(step, metrics)
-
-    def watch(self, step: int, model: nn.Module) -> None:
-        self._logger.watch(step, model)
-        assert isinstance(model, Method)
-        for snapshot in self._wanted:
-            if snapshot.steps_done == step:
-                self._keep(snapshot, model)

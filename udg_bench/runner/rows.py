@@ -26,7 +26,7 @@ from udg_bench.protocols.ablation import Point
 from udg_bench.runner.identity import Code, code_of
 from udg_bench.runner.spec import RunSpec
 from udg_bench.weights.initialization import Initialization
-from udg_bench.weights.metadata import Wish
+from udg_bench.weights.metadata import WeightsRequest
 
 CONTROL = "no-pretrain"
 COLUMN_KEYS = ("backbone.name", "backbone.init")  # tables have columns for these, so they make no variant
@@ -154,7 +154,7 @@ def resolve_backbone(presets: Sequence[Preset], overrides: Mapping[str, Any]) ->
     return build(Backbone, resolve(presets, None, "", overrides)["backbone"], "backbone.")
 
 
-def wished_weights(presets: Sequence[Preset], overrides: Mapping[str, Any], verbatim: bool = False) -> Wish:
+def weights_request(presets: Sequence[Preset], overrides: Mapping[str, Any], verbatim: bool = False) -> WeightsRequest:
     """Describe the initial weights. Only the preset's own take its image size; others keep theirs unless it is set."""
     small = next((preset.backbone for preset in presets if preset.name == "small"), {})
     presets = () if verbatim else presets
@@ -165,7 +165,7 @@ def wished_weights(presets: Sequence[Preset], overrides: Mapping[str, Any], verb
     sized = is_presets_own or set_by_protocol or "backbone.image_size" in overrides or settings.init == "scratch"
     # The `small` preset's own weights keep the position resampling that its records were measured with.
     antialias = (settings.name, settings.init) != (small.get("name"), small.get("init"))
-    return Wish(settings, named="backbone.name" in overrides, sized=sized, antialias=antialias)
+    return WeightsRequest(settings, named="backbone.name" in overrides, sized=sized, antialias=antialias)
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ class Rows:
     ) -> None:
         self._spec, self._progress, self._chain = spec, progress, presets
         self._presets = () if spec.verbatim else presets
-        self._inits: dict[Wish, Initialization] = {}
+        self._inits: dict[WeightsRequest, Initialization] = {}
         self._warned: set[str] = set()
         plugins = Plugins(spec.plugins)
         recipes, available = plugins.choose(plugins.methods, spec.methods).values(), plugins.extend(EVALUATORS)
@@ -334,7 +334,7 @@ class Rows:
                 if key.startswith(("backbone.", "budget.")) and key != "backbone.oversample":
                     raise UserError(f"{key} has no effect on an encoder that is scored as it is given.")
             return self._spec.given
-        request = wished_weights(self._chain, overrides, self._spec.verbatim)
+        request = weights_request(self._chain, overrides, self._spec.verbatim)
         if request not in self._inits:
             self._inits[request] = Initialization(request)
         return self._inits[request]

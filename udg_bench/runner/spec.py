@@ -196,8 +196,6 @@ class RunSpec(Execution):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ("init", "evaluator", "labels"):  # TRANSITION
-            object.__setattr__(self, key, parse.files(getattr(self, key) or ()))
         label_flags = [f"--{name}" for name in ("fractions", "shots", "labels") if getattr(self, name)]
         if len(label_flags) > 1:
             raise UserError(f"{label_flags[0]} and {label_flags[1]} both say which images are labeled. Give one.")

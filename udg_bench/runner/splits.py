@@ -1,4 +1,4 @@
-"""Which images each cell pretrains on, takes labels from and is scored on."""
+"""The images that each cell pretrains on, takes labels from and is scored on."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,14 @@ from pathlib import Path
 from udg_bench.config.settings import Labels
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.copies import find_copies
-from udg_bench.data.dataset import SPLITS, UNLABELLED, Dataset, Sample, Shard
+from udg_bench.data.dataset import SPLITS, UNLABELED, Dataset, Sample, Shard
 from udg_bench.data.io.label_lists import read_label_list
 from udg_bench.data.pixels import assign_value_ranges
 from udg_bench.data.subsets import Subset
 from udg_bench.errors import UserError, listing
 from udg_bench.hashing import digest
 from udg_bench.progress import plural
-from udg_bench.protocols.cells import Amount, Cell
+from udg_bench.protocols.kinds import Cell, LabelBudget
 from udg_bench.protocols.tuning import HELD_OUT_SHARE, TRIAL_SEED, Fold
 from udg_bench.runner.evaluate import Split
 from udg_bench.runner.pretrain import Images
@@ -49,11 +49,11 @@ class Splits:
 
     def split(self, cell: Cell, seed: int | str, pool: str) -> Split:
         """Return a cell's split, with labels drawn from the `pool` split of its labeled domains."""
-        return self._split(cell.sources, cell.labelled, cell.target, cell.test_splits, cell.amount, seed, pool)
+        return self._split(replace(cell, evaluator=""), seed, pool)
 
     def redrawn(self, cell: Cell, seed: int, labels: Labels) -> tuple[Split, ...]:
         """Return the splits of a seed's further label draws. There are none at 100% or with a label list."""
-        if cell.amount.fraction == 1 or cell.amount == Amount():
+        if cell.amount.fraction == 1 or cell.amount == LabelBudget():
             return ()
         return tuple(self.split(cell, f"{seed}/{draw}", labels.split) for draw in range(1, labels.draws))
 
@@ -66,23 +66,16 @@ class Splits:
             cell = replace(cell, target="", test_splits=("val",))
         return self._trial(replace(cell, evaluator=""), fold.holds_out, pool)
 
-    def _new_split(
-        self,
-        sources: tuple[str, ...],
-        labeled: tuple[str, ...],
-        target: str,
-        test_splits: tuple[str, ...],
-        amount: Amount,
-        seed: int | str,
-        pool: str,
-    ) -> Split:
-        test = self.test(labeled, target, test_splits)
-        labels = _draw(self._subset(labeled, pool).without(test), amount, seed)
+    def _new_split(self, cell: Cell, seed: int | str, pool: str) -> Split:
+        test = self.test(cell.labeled, cell.test_domains, cell.test_splits)
+        labels = _draw(self._subset(cell.labeled, pool).without(test), cell.amount, seed)
         if labels is None:
-            labels = self._subset(labeled, "train", "val").only(self._listed)
-            self._check_listed(labels, test, labeled, target)
-        validation = self._subset(labeled if test_splits else (), "val").without(labels)  # none in development
-        return Split(self._dataset.classes, self.images(sources), labels, test, validation)
+            labels = self._subset(cell.labeled, "train", "val").only(self._listed)
+            if cell.is_pooled:  # a list may name validation images, which then cannot validate
+                test = test.without(labels)
+            self._check_listed(labels, test, cell.labeled, cell.target)
+        validation = self._subset(cell.labeled if cell.test_splits else (), "val").without(labels)
+        return Split(self._dataset.classes, self.images(cell.sources), labels, test, validation)
 
     def _check_listed(self, labels: Subset, test: Subset, labeled: Sequence[str], target: str) -> None:
         """Refuse listed labels of scored images, and a single list that was written for other sources."""
@@ -100,20 +93,20 @@ class Splits:
 
     def _new_trial(self, cell: Cell, holds_out: bool, pool: str) -> Split:
         """A trial reads no scored image, and the sources' validation splits only if they are the `pool`."""
-        scored = self._subset(()) if cell.test_splits else self.test(cell.labelled, cell.target, ())
-        listed = self._subset(cell.labelled, "train", "val").only(self._listed)
+        scored = self._subset(()) if cell.test_splits else self.test(cell.labeled, cell.test_domains, ())
+        listed = self._subset(cell.labeled, "train", "val").only(self._listed)
         if holds_out:
-            unused = self._subset(cell.labelled, "train").without(scored).without(listed)
+            unused = self._subset(cell.labeled, "train").without(scored).without(listed)
             test = unused.draw(HELD_OUT_SHARE, "selection")
         else:
             test = self._subset((cell.target,), *cell.test_splits)
-        labels = _draw(self._subset(cell.labelled, pool).without(scored).without(test), cell.amount, TRIAL_SEED)
+        labels = _draw(self._subset(cell.labeled, pool).without(scored).without(test), cell.amount, TRIAL_SEED)
         labels = listed if labels is None else labels
         fitted = {sample.sha256 for sample in labels}
         test = test.only({sample for sample in test if sample.sha256 not in fitted})  # nor their duplicates
         if not test or len({sample.label for sample in labels}) < 2:
             raise UserError(
-                f"{', '.join(cell.labelled)} cannot spare labels for a search at {cell.amount}: "
+                f"{', '.join(cell.labeled)} cannot spare labels for a search at {cell.amount}: "
                 f"a trial would train on {len(labels):,} and be scored on {len(test):,}, "
                 f"and it needs two classes to train on and an image to score.{_dropped_note(self.copies)}"
             )
@@ -122,8 +115,8 @@ class Splits:
     def _subset(self, domains: Sequence[str], *splits: str) -> Subset:
         return Subset.of(self._dataset.shard(domain, split) for domain in domains for split in splits)
 
-    def _test(self, labeled: tuple[str, ...], target: str, splits: tuple[str, ...]) -> Subset:
-        return self._subset((target,), *splits) if splits else self._subset(labeled, "train").development_slice()
+    def _test(self, labeled: tuple[str, ...], domains: tuple[str, ...], splits: tuple[str, ...]) -> Subset:
+        return self._subset(domains, *splits) if splits else self._subset(labeled, "train").development_slice()
 
     def _paths(self, test: Subset) -> list[str]:
         """Return the test images' paths, relative to the folder that holds the whole dataset."""
@@ -133,7 +126,7 @@ class Splits:
         return [(relative[sample.path.parent] / sample.path.name).as_posix() for sample in test]
 
 
-def _draw(pool: Subset, amount: Amount, seed: int | str) -> Subset | None:
+def _draw(pool: Subset, amount: LabelBudget, seed: int | str) -> Subset | None:
     """Draw the labeled images, or return None if `--labels` lists them."""
     if amount.fraction:
         return pool.draw(amount.fraction, seed)
@@ -183,12 +176,11 @@ def run_images(
 
     Sources are separated from every target in `whole_table`, so a pretraining is the same whichever cells are run.
     """
-    files = (spec.labels,) if isinstance(spec.labels, str | Path) else spec.labels or ()
-    lists = [read_label_list(Path(file), dataset) for file in files]
+    lists = [read_label_list(Path(file), dataset) for file in spec.labels]
     label_list = None
     if lists:
         listed = {sample for samples in lists for sample in samples}
-        name = " + ".join(sorted({file_name(file) for file in files}))
+        name = " + ".join(sorted({file_name(file) for file in spec.labels}))
         label_list = Named(name=name, sha256=digest(sorted((sample.sha256, sample.domain) for sample in listed)))
 
     splits = {}
@@ -213,8 +205,8 @@ def run_images(
 
 def _scored_shards(dataset: Dataset, cells: Sequence[Cell]) -> list[Shard]:
     held_out = [cell for cell in cells if cell.is_held_out]
-    scored = {(cell.target, split) for cell in held_out for split in cell.test_splits}
-    scored |= {(cell.target, UNLABELLED) for cell in held_out if cell.target not in cell.sources}
+    scored = {(domain, split) for cell in held_out for domain in cell.test_domains for split in cell.test_splits}
+    scored |= {(d, UNLABELED) for cell in held_out for d in cell.test_domains if d not in cell.sources}
     return [dataset.shard(domain, split) for domain, split in sorted(scored)]
 
 

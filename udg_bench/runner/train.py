@@ -1,4 +1,4 @@
-"""Carrying out a pretraining: training, checking what came of it, and putting that into the cache."""
+"""Run a pretraining: train the method, check the result, and put the encoder into the cache."""
 
 import itertools
 import json
@@ -20,14 +20,15 @@ from udg_bench.nn.encoder import Encoder
 from udg_bench.runner.checkpoint import (
     CacheCheckpointer,
     discard_checkpoints,
-    discarding_if_unsound,
+    discard_on_invalid_weights,
     find_checkpoint,
+    logging,
 )
-from udg_bench.runner.logger import logging
-from udg_bench.runner.memory import Saving
-from udg_bench.runner.pretrain import ENCODER_FILE, Pretrain, Snapshots
+from udg_bench.runner.cost import MemoryStrategy
+from udg_bench.runner.pretrain import ENCODER_FILE, Pretrain
 from udg_bench.runner.trial import Equivalence, build_method, pretrain, scored_encoder, uses_shared_loop
 from udg_bench.runner.workspace import Workspace
+from udg_bench.store import migrations
 from udg_bench.store.cache import Artifact
 from udg_bench.store.checkpoints import Checkpoint
 
@@ -36,22 +37,22 @@ MAX_DETAILS = 4096  # characters of JSON in a record
 
 
 def make_encoder(job: Pretrain, workspace: Workspace) -> Artifact:
-    """The job's encoder in the cache, which is trained unless it is there already."""
+    """Return the job's encoder from the cache, training it first if needed."""
     address = job.address(workspace)
     found = workspace.find(address)
     if found:
         return found
     if not job.row.pretrains:
         initial = job.init.encoder(job.seed) if job.init.held is None else None
-        facts = _first_facts(job, workspace)
+        facts = _initial_info(job, workspace)
         return workspace.cache.fetch(address, lambda folder: facts | _save_encoder(job, initial, folder, workspace))
 
     whole = job.whole
-    with discarding_if_unsound(workspace.cache, whole.address(workspace)):
-        method, how = _lead(whole, workspace)
+    with discard_on_invalid_weights(workspace.cache, whole.address(workspace)):
+        method, training_info = _train_as_leader(whole, workspace)
         encoder = scored_encoder(method, whole.init.spec)
-        _check(whole, encoder)
-    facts = _first_facts(whole, workspace) | how
+        _check_trained(whole, encoder)
+    facts = _initial_info(whole, workspace) | training_info
 
     def write(folder: Path) -> dict[str, Any]:
         return facts | _save_method(whole, method, folder, workspace) | _save_encoder(whole, encoder, folder, workspace)
@@ -64,7 +65,7 @@ def make_encoder(job: Pretrain, workspace: Workspace) -> Artifact:
 
 
 def train(job: Pretrain, workspace: Workspace, run: Training) -> Method:
-    """This process's part of the training, without the cache of encoders."""
+    """Run this process's part of a training, without caching the encoder."""
     size = job.row.settings.backbone.decoded_size
     sources = Sources([workspace.pixels.rows(Subset.of(shards), size) for shards in job.images.shards.values()])
     job.place(sources, workspace)
@@ -73,20 +74,20 @@ def train(job: Pretrain, workspace: Workspace, run: Training) -> Method:
     return method
 
 
-def _lead(job: Pretrain, workspace: Workspace) -> tuple[Method, dict[str, Any]]:
-    """Train with a checkpoint, a log and any other processes. Returns the method, and how it was computed."""
-    saving = job.saving(workspace)
-    run = saving.of(job.training(workspace))
+def _train_as_leader(job: Pretrain, workspace: Workspace) -> tuple[Method, dict[str, Any]]:
+    """Train with checkpoints, logs and any followers. Return the method, and the record's facts about the training."""
+    strategy = job.memory_strategy(workspace)
+    run = strategy.apply(job.training(workspace))
     is_shared = uses_shared_loop(job.row.cls)
     wanted = [snapshot for snapshot in job.snapshots if not workspace.find(snapshot.address(workspace))]
-    start = _checkpoint(job, workspace)
+    start = _resumable_checkpoint(job, workspace)
     if start and any(snapshot.steps_done <= start.step for snapshot in wanted):
         workspace.progress.note(f"{job.title} starts over, since --score-at asks for a step before its checkpoint.")
         discard_checkpoints(workspace.cache, job.address(workspace))
         start = None
     checkpoint = CacheCheckpointer(workspace, job.address(workspace), run.steps, start)
 
-    def how() -> dict[str, Any]:
+    def training_info() -> dict[str, Any]:
         return {
             "seconds": round(checkpoint.seconds, 2),
             "processes": run.group.size,
@@ -96,42 +97,46 @@ def _lead(job: Pretrain, workspace: Workspace) -> tuple[Method, dict[str, Any]]:
             "recompute": run.recompute,
         }
 
-    def keep(snapshot: Pretrain, method: Method) -> None:
-        facts = how()
-        with checkpoint.untimed():
-            _keep_snapshot(snapshot, method, facts, workspace)
+    def keep_snapshots(step: int, method: Any) -> None:
+        """Cache the encoder for `--score-at`. This runs before the step's checkpoint, so a kill loses none."""
+        for snapshot in (snapshot for snapshot in wanted if snapshot.steps_done == step):
+            info = training_info()
+            with checkpoint.untimed():
+                _keep_snapshot(snapshot, method, info, workspace)
 
     with (
         logging(checkpoint, job.task, job.row, job.batch_size, job.images.all) as logger,
         workspace.progress.task(job.task, run.steps) as advance,
-        workspace.processes.working_on(partial(_assist, job, saving)) if is_shared else nullcontext(ALONE) as group,
+        workspace.processes.working_on(partial(_train_as_follower, job, strategy))
+        if is_shared
+        else nullcontext(ALONE) as group,
     ):
         run = replace(run, advance=advance, group=group)
         if is_shared:
-            run = replace(run, checkpoint=checkpoint, logger=Snapshots(logger, wanted, keep))
+            logger.on_step = keep_snapshots
+            run = replace(run, checkpoint=checkpoint, logger=logger)
         method = train(job, workspace, run)
-    return method, how()
+    return method, training_info()
 
 
-def _keep_snapshot(snapshot: Pretrain, method: Method, how: dict[str, Any], workspace: Workspace) -> None:
+def _keep_snapshot(snapshot: Pretrain, method: Method, training_info: dict[str, Any], workspace: Workspace) -> None:
     encoder = scored_encoder(method, snapshot.init.spec)
-    facts = _first_facts(snapshot, workspace) | how
+    facts = _initial_info(snapshot, workspace) | training_info
     workspace.cache.fetch(
         snapshot.address(workspace), lambda folder: facts | _save_encoder(snapshot, encoder, folder, workspace)
     )
 
 
-def _assist(job: Pretrain, saving: Saving, workspace: Workspace) -> None:
-    """Under torchrun, the part of every process but the first."""
-    train(job, workspace, replace(saving.of(job.training(workspace)), group=workspace.processes.group))
+def _train_as_follower(job: Pretrain, strategy: MemoryStrategy, workspace: Workspace) -> None:
+    """Join a training under torchrun, on any rank but 0."""
+    train(job, workspace, replace(strategy.apply(job.training(workspace)), group=workspace.processes.group))
 
 
-def _checkpoint(job: Pretrain, workspace: Workspace) -> Checkpoint | None:
-    """State outside parameters and buffers is in no checkpoint, so a user's method must show that it has none."""
+def _resumable_checkpoint(job: Pretrain, workspace: Workspace) -> Checkpoint | None:
+    """Find a checkpoint. It holds only parameters and buffers, so a user's method must prove to need no more."""
     address = job.address(workspace)
-    if job.init.has_fused_batch_norm:  # on several GPUs, releases trained such a backbone without its activations
-        address = replace(address, aliases=frozenset())
-    found = find_checkpoint(workspace, address)
+    aliases = migrations.checkpoint_aliases(address.aliases, job.init.has_fused_batch_norm)
+    found = find_checkpoint(workspace, replace(address, aliases=aliases))
     if not found or job.row.is_built_in:
         return found
     problem = Equivalence(job.row, job.init, job.training(workspace)).resuming()
@@ -141,15 +146,15 @@ def _checkpoint(job: Pretrain, workspace: Workspace) -> Checkpoint | None:
     return found
 
 
-def _check(job: Pretrain, encoder: Encoder) -> None:
+def _check_trained(job: Pretrain, encoder: Encoder) -> None:
     if not all(tensor.float().isfinite().all() for tensor in encoder.weights().values()):
         raise DivergedError(f"the weights are not finite after step {job.steps}; try a lower learning rate")
     if encoder.identity() == job.init.identity(job.seed):
         raise DivergedError("pretraining left the encoder unchanged; `udg-bench check-method` may tell why")
 
 
-def _first_facts(job: Pretrain, workspace: Workspace) -> dict[str, Any]:
-    """What the cache and the records say of an encoder, before any training adds to it."""
+def _initial_info(job: Pretrain, workspace: Workspace) -> dict[str, Any]:
+    """Return the cache's and the records' facts about an encoder, before training adds to them."""
     return {
         "encoder_id": job.init.identity(job.seed),
         "encoder_sha256": job.init.weights_sha256,
@@ -165,7 +170,7 @@ def _first_facts(job: Pretrain, workspace: Workspace) -> dict[str, Any]:
 
 
 def _save_encoder(job: Pretrain, encoder: Encoder | None, folder: Path, workspace: Workspace) -> dict[str, Any]:
-    """A user's own module or file of features leaves no `encoder` here."""
+    """Save an encoder. A user's own module or feature file has none to save."""
     if encoder is None:
         return {}
     encoder.seen = job.seen(workspace).text()
@@ -187,7 +192,7 @@ def _save_method(job: Pretrain, method: Method, folder: Path, workspace: Workspa
 
 
 def _smallest(details: dict[str, Any]) -> dict[str, Any]:
-    """As many of a method's details as fit into a record."""
+    """Keep as many of a method's details as fit into a record."""
     sizes = {key: len(json.dumps({key: value})) for key, value in details.items()}
     keys = sorted(sizes, key=sizes.__getitem__)
     totals = itertools.accumulate(sizes[key] for key in keys)

@@ -1,16 +1,6 @@
-"""A method's real steps on noise, to learn their time and memory before any training.
+"""Build and train a method under its seed, and try it on noise before any real training."""
 
-Whether a method gives the same result when it is resumed or recomputed, or its batch is split.
-
-Each trial is a few steps on the CPU, on a few noise images. It returns what differs, or nothing.
-
-Building and training a method under its seed.
-"""
-
-import itertools
-import statistics
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -28,7 +18,7 @@ from udg_bench.engine.device import Device, seeded
 from udg_bench.engine.group import Collectives
 from udg_bench.engine.loop import Checkpointer
 from udg_bench.engine.snapshot import details_of, tensors_of
-from udg_bench.errors import UnsoundError, UserError
+from udg_bench.errors import InvalidWeightsError, UserError
 from udg_bench.methods.base import LoopMethod, Method, Training, WholeBatchError
 from udg_bench.nn.encoder import Encoder, EncoderSpec, evaluating
 from udg_bench.runner.rows import ResolvedMethod
@@ -36,6 +26,10 @@ from udg_bench.weights.initialization import Initialization
 
 _NOT_PLAIN = "the method changed the encoder's layers or forward pass, but only its weights are saved and scored"
 _METHOD_STREAM = 0x3779B9  # added to the seed, so that heads do not repeat the backbone's random numbers
+ENDLESS = 10**9  # steps
+_FEW_IMAGES, _NOISE_IMAGES = 32, 16  # per domain
+_TOLERANCE = 1e-4
+_BARRIER_SECONDS = 600.0  # how long one simulated process waits for the other
 
 
 def build_method(row: ResolvedMethod, encoder: Encoder, run: Training) -> Method:
@@ -48,57 +42,51 @@ def pretrain(method: Method, sources: Sources) -> Encoder:
     with seeded(2 * _METHOD_STREAM + method.run.seed):
         encoder = method.pretrain(sources)
     if encoder is not method.encoder or not isinstance(encoder, Encoder):
-        raise UnsoundError("pretrain must return self.encoder")
+        raise InvalidWeightsError("pretrain must return self.encoder")
     return encoder
 
 
 def scored_encoder(method: Method, shared: EncoderSpec) -> Encoder:
-    """A new encoder of the `shared` architecture that gives the features of the method's. The method stays as it is.
+    """Return a new encoder with the `shared` architecture and the method's features. The method is unchanged.
 
-    So a method may change the backbone while it trains, provided that the change merges into the weights, as LoRA
-    does, or does nothing in evaluation mode, as MixStyle does.
+    A method may therefore modify the backbone, provided that the change merges into the weights, as LoRA does, or
+    does nothing in evaluation mode, as MixStyle does.
     """
     trained = method.encoder_to_score()
     if any(getattr(trained.spec, key) != value for key, value in vars(shared).items()):
-        raise UnsoundError("the method replaced the encoder with one of another architecture")
+        raise InvalidWeightsError("the method replaced the encoder with one of another architecture")
     with seeded(0), evaluating(method), torch.no_grad():
         scored = Encoder(trained.spec).to(trained.mean.device)
         scored.backbone.load_state_dict(_merged(method, scored.backbone.state_dict()))
         images = torch.rand(2, 3, shared.image_size, shared.image_size)
         features, expected = scored.embed(images), trained.embed(images)
     if features.shape != expected.shape or not torch.allclose(features, expected, 1e-3, 1e-4, equal_nan=True):
-        raise UnsoundError(f"{_NOT_PLAIN}, and they give other features than it does in evaluation mode")
+        raise InvalidWeightsError(f"{_NOT_PLAIN}, and they give other features than it does in evaluation mode")
     return scored
 
 
 def _merged(method: Method, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The method's value for each `wanted` tensor of the shared architecture."""
+    """Return the method's value for each `wanted` tensor of the shared architecture."""
     backbone = method.encoder_to_score().backbone
     merged = dict(method.merged_weights())
     strange = sorted(merged.keys() - wanted.keys())
     if strange:
-        raise UnsoundError(f"merged_weights gives {strange[0]}, which is no tensor of the backbone")
+        raise InvalidWeightsError(f"merged_weights gives {strange[0]}, which is no tensor of the backbone")
     weights = backbone.state_dict() | merged
     for name, tensor in wanted.items():
         if name not in weights:
             try:
-                weights[name] = attrgetter(name)(backbone)  # a parametrisation computes it when it is read
+                weights[name] = attrgetter(name)(backbone)  # a parametrization computes it when it is read
             except AttributeError:
-                raise UnsoundError(f"{_NOT_PLAIN}, and {name} is gone; return it from merged_weights") from None
+                raise InvalidWeightsError(f"{_NOT_PLAIN}, and {name} is gone; return it from merged_weights") from None
         if getattr(weights[name], "shape", None) != tensor.shape:
-            raise UnsoundError(f"{_NOT_PLAIN}, and {name} no longer has the shape {tuple(tensor.shape)}")
+            raise InvalidWeightsError(f"{_NOT_PLAIN}, and {name} no longer has the shape {tuple(tensor.shape)}")
     return {name: weights[name] for name in wanted}
 
 
 def uses_shared_loop(cls: type[Method]) -> bool:
-    """Only then can it be resumed, accumulated and spread over processes."""
+    """Return whether a method uses the shared loop, which resuming, accumulation and torchrun need."""
     return cls.pretrain is LoopMethod.pretrain
-
-
-_FEW_IMAGES = 32  # of each domain
-_TOLERANCE = 1e-4
-_PATIENCE = 600.0  # seconds that one simulated process waits for the other
-_OWN_LOOP = "it has a training loop of its own"
 
 
 def noise(count: int, size: int) -> Pixels:
@@ -108,7 +96,7 @@ def noise(count: int, size: int) -> Pixels:
 def build_on_noise(
     row: ResolvedMethod, encoder: Encoder, run: Training, most: int = _FEW_IMAGES
 ) -> tuple[Method, Sources]:
-    """With a few images for each of the run's domains, or more for a method that refuses so few."""
+    """Build a method on a few noise images per domain, or on more if it refuses so few."""
     counts = tuple(min(count, most) for count in run.domain_sizes)
     try:
         method = build_method(row, encoder, replace(run, domain_sizes=counts))
@@ -121,7 +109,7 @@ def build_on_noise(
 
 @dataclass(frozen=True)
 class _Thread(Collectives):
-    """A process, played by a thread. Their tensors share one autograd graph, so gradients need no messages."""
+    """A thread that stands in for a process. Threads share one autograd graph, so gradients need no messages."""
 
     slots: list[Tensor] = field(default_factory=list)
 
@@ -152,6 +140,11 @@ class _Interrupting(Checkpointer):
 
 
 class Equivalence:
+    """Checks that resuming a method, or splitting or recomputing its batch, gives the same result.
+
+    Each check runs a few steps on the CPU, and returns what differs, or an empty string.
+    """
+
     def __init__(self, row: ResolvedMethod, init: Initialization, real: Training) -> None:
         self._row, self._init = row, init
         self._run = Training(real.domain_sizes, 4, 2, 0, real.optimizer, Device.choose("cpu"))
@@ -159,7 +152,7 @@ class Equivalence:
     def resuming(self) -> str:
         def trial() -> str:
             checkpoint, states, details = _Interrupting(), [], []
-            for _ in range(2):  # unbroken, and then from the checkpoint that the first left
+            for _ in range(2):  # uninterrupted, and then from the first run's checkpoint
                 method, sources = self._build(replace(self._run, checkpoint=checkpoint))
                 pretrain(method, sources)
                 states.append(tensors_of(method))
@@ -167,7 +160,7 @@ class Equivalence:
             same = all(torch.equal(value, states[1][name]) for name, value in states[0].items())
             if same and details[0] != details[1]:
                 return "a resumed copy ends with other details; keep only what JSON holds in self.details"
-            return "" if same else "a resumed copy goes on differently; keep all state in parameters or buffers"
+            return "" if same else "a resumed copy diverges from the original; keep all state in parameters or buffers"
 
         return self._attempt(trial)
 
@@ -198,11 +191,11 @@ class Equivalence:
         return self._attempt(trial)
 
     def data_parallel(self, unequal: bool = False) -> str:
-        """In evaluation mode: the engine sees to BatchNorm and dropout. The two shares may be `unequal`."""
+        """Compare two processes with one, in eval mode, since the engine handles BatchNorm and dropout."""
         batch = 3 if unequal else 2
 
         def trial() -> str:
-            barrier, slots = threading.Barrier(2, timeout=_PATIENCE), [torch.empty(0)] * 2
+            barrier, slots = threading.Barrier(2, timeout=_BARRIER_SECONDS), [torch.empty(0)] * 2
             whole, sources = self._ready(batch_per_domain=batch)
             ranks = [self._ready(batch_per_domain=batch)[0] for _ in range(2)]
             for rank, method in enumerate(ranks):
@@ -233,11 +226,11 @@ class Equivalence:
 
     def _attempt(self, trial: Callable[[], str]) -> str:
         if not uses_shared_loop(self._row.cls):
-            return _OWN_LOOP
+            return "it has its own training loop"
         try:
             with torch.enable_grad():
                 return trial()
-        except _NotFiniteError:  # in a search such settings lose, and the default has shown how the method splits
+        except _NotFiniteError:  # such a tuning trial loses anyway, and the default settings were checked
             return "" if self._row.trial > 1 else "its loss is not finite"
         except Exception as error:
             return f"a trial of it fails with {located(error)}"
@@ -254,7 +247,7 @@ class Equivalence:
 
 
 def _finish_step(method: LoopMethod) -> Tensor:
-    """The method's saved state after its step. No optimiser has run, so only what the method does shows."""
+    """Return the method's state after a step. No optimizer has run, so only the method's own updates show."""
     with torch.no_grad():
         method.after_step(0.5)
     return torch.cat([value.float().flatten() for value in tensors_of(method).values()])
@@ -265,7 +258,7 @@ def _outcome(
     losses: Sequence[Tensor],
     together: Callable[[Callable[[LoopMethod], Tensor]], list[Tensor]] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of the mean loss, summed over copies of one method; and its state."""
+    """Return the gradient of the mean loss, summed over copies of one method, and its state after the step."""
     loss = torch.stack(list(losses)).mean()
     if not loss.isfinite():
         raise _NotFiniteError
@@ -283,15 +276,9 @@ def _agree(expected: Sequence[Tensor], found: Sequence[Tensor]) -> bool:
     return bool(close) and torch.allclose(found[1], state, rtol=_TOLERANCE, atol=_TOLERANCE)
 
 
-ENDLESS = 10**9  # steps
-FEW_PIXELS = 600_000  # in a step that is quick and fits anywhere
-_NOISE_IMAGES = 16
-_FEWEST_STEPS, _SLOW = 3, 5.0  # are timed, unless they take more seconds than this
-
-
 def on_noise(row: ResolvedMethod, init: Initialization, run: Training) -> tuple[Method, Sources]:
-    """Without the work that a built-in method does once, or only now and then. A user's loss may depend on it."""
-    # Every weight is updated, but by nothing, so that a trial cannot diverge.
+    """Build a method for timing or counting. A built-in one skips its setup and occasional work; a user's cannot."""
+    # The tiny learning rate updates every weight, but cannot diverge.
     run = replace(run, optimizer=replace(run.optimizer, heads_first=0.0, lr=1e-12))
     if not row.is_built_in:
         return build_on_noise(row, init.encoder(0), run)
@@ -299,31 +286,3 @@ def on_noise(row: ResolvedMethod, init: Initialization, run: Training) -> tuple[
     vars(method).update(setup=lambda sources: None, before_step=lambda sources, step: None)
     domains = [ImageRows([(images, (np.arange(size) % len(images)).tolist())]) for size in run.domain_sizes]
     return method, Sources(domains)
-
-
-class Stopwatch:
-    """Times the steps of a training after its first few, and tells it when it `is_over`."""
-
-    def __init__(self, device: Device, seconds: float, warm_up: int = 2) -> None:
-        self._device, self._seconds, self._warm_up = device, seconds, warm_up
-        self._marks: list[float] = []
-
-    def time(self, training: Callable[[], object]) -> float:
-        """The seconds of one step. A training that never asks counts as one step."""
-        self._marks = [time.perf_counter()]
-        training()
-        self._device.synchronize()
-        steps = [end - start for start, end in itertools.pairwise(self._marks)]
-        if steps and self._device.where.type == "cpu":
-            return statistics.median(steps)  # another program may have had the CPU for a moment
-        return (time.perf_counter() - self._marks[0]) / max(1, len(steps))  # a GPU runs behind the host
-
-    def is_over(self, step: int) -> bool:
-        if step == self._warm_up:
-            self._device.synchronize()
-            self._marks = [time.perf_counter()]
-        elif step > self._warm_up:
-            self._marks.append(time.perf_counter())
-            taken = self._marks[-1] - self._marks[0]
-            return taken > self._seconds and (len(self._marks) > _FEWEST_STEPS or taken > _SLOW)
-        return False

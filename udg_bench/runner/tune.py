@@ -12,11 +12,11 @@ from udg_bench.config.schema import TomlTable
 from udg_bench.errors import UserError, unknown
 from udg_bench.hashing import plain
 from udg_bench.protocols import tuning
-from udg_bench.protocols.cells import Cell
+from udg_bench.protocols.kinds import Cell
 from udg_bench.runner.checks import check_model_selection
 from udg_bench.runner.evaluate import Evaluate, PlannedCell, Split
 from udg_bench.runner.graph import Graph, Pending, find_pending
-from udg_bench.runner.launch import launch, title_of
+from udg_bench.runner.launch import launch
 from udg_bench.runner.plan import Plan
 from udg_bench.runner.pretrain import Pretrain
 from udg_bench.runner.rows import Configured, ResolvedMethod
@@ -114,11 +114,11 @@ def tune(plan: TunedPlan) -> tuple[Plan, Pending, list[str]]:
     """
     workspace, searches = plan.workspace, plan.open_searches
     trials = trial_graph(searches, workspace)
-    ledger = launch(trials, find_pending(trials, workspace), f"trials of {title_of(plan)}", workspace)
+    tracker = launch(trials, find_pending(trials, workspace), f"trials of {plan.title}", workspace)
 
-    scores = _diverged(searches, workspace) | {fold: record.accuracy for fold, record in ledger.records.items()}
+    scores = _diverged(searches, workspace) | {fold: record.accuracy for fold, record in tracker.records.items()}
     unfinished = {task.id for task in trials.tasks() if not all(fold in scores for fold in task.cells)}
-    failures = [message for task, message in ledger.failures.items() if task in unfinished]
+    failures = [message for task, message in tracker.failures.items() if task in unfinished]
     for search in dict.fromkeys(searches.values()):
         if search.has_ended(scores) and not search.decide(scores):
             failures.append(f"the search of {search.title}: every trial diverged")
@@ -247,7 +247,7 @@ class _SearchPlanner:
             images = split.sources if default.images is job.split.sources else default.images  # or --pretrain-data
             if row.table.uses_domains and len(images.shards) < 2 <= len(default.sources):
                 raise UserError(f"{row.name} needs two source domains, and --select {self._rule} leaves it one.")
-            test = f"held-out labels of {', '.join(cell.labelled)}" if fold.holds_out else cell.target
+            test = f"held-out labels of {', '.join(cell.labeled)}" if fold.holds_out else cell.target
             title = f"{self._planner.title(row)} on {test} at {cell.amount}"
             trial = Evaluate(
                 self._pretrain(row, default.init, images, tuning.TRIAL_SEED), candidate.evaluator, split, title

@@ -1,9 +1,4 @@
-"""Where jobs run: a device, a cache, a folder for records, and the user's terminal.
-
-The processes of a run under torchrun. The first plans and writes, and hands the others each job that they share.
-
-The devices of a run: the one that it is planned for, and those of any other local workers.
-"""
+"""Where jobs run: the device, the cache, the results folder, and the process group under torchrun."""
 
 import os
 import platform
@@ -30,7 +25,7 @@ from udg_bench.store.results import Results
 
 
 def choose_devices(execution: Execution) -> list[Device]:
-    """One, unless `--launcher local` gives a worker to each of several."""
+    """Return the run's device, followed by those of any further `--launcher local` workers."""
     if (execution.is_local or execution.is_on_slurm) and launched_size() > 1:
         raise UserError("--launcher starts processes of its own: leave out torchrun.")
     if execution.is_local:
@@ -43,7 +38,7 @@ def choose_devices(execution: Execution) -> list[Device]:
 
 
 def _cluster_device(name: str) -> Device:
-    """A login node has no GPU to ask. One too old for bf16 only makes the plan miss what is cached."""
+    """Assume bf16, since a login node has no GPU to ask. An older GPU only makes the plan miss what is cached."""
     if name not in ("auto", "cuda", "cpu"):
         raise UserError("With --launcher slurm the cluster chooses the GPU: give --device cuda or --device cpu.")
     return Device.choose("cpu") if name == "cpu" else Device(torch.device("cuda"), "bf16")
@@ -66,10 +61,13 @@ Work = Callable[[Any], None]  # a follower calls it with its workspace
 
 
 def is_follower() -> bool:
+    """Return whether this is a torchrun process other than rank 0."""
     return launched_size() > 1 and os.environ["RANK"] != "0"
 
 
 class ProcessGroup:
+    """The processes of torchrun. Rank 0 plans and writes, and hands the others each job that they share."""
+
     def __init__(self, device: Device, size: int = 1) -> None:
         self._device, self.size = device, size
         self._group: Collectives | None = None
@@ -77,17 +75,17 @@ class ProcessGroup:
 
     @property
     def group(self) -> Collectives:
-        """It is formed late, so that trial steps cannot wait for processes that take no part in them."""
+        """The collectives, joined on first use, so that trial steps never wait for processes that skip them."""
         self._group = self._group or (join(self._device.where) if self.size > 1 else ALONE)
         return self._group
 
     def hand_out(self, work: Work) -> None:
-        """For each of the others to do by itself. Nobody waits for it."""
+        """Give each follower work to do on its own, without waiting for it."""
         self.group.share_job(work)
 
     @contextmanager
     def working_on(self, work: Work) -> Iterator[Collectives]:
-        """All processes meet a `JobError` together. After any other error they cannot carry on."""
+        """Run `work` on the followers during the block. They survive a `JobError`, which all meet, and no other."""
         self.group.share_job(work)
         self._in_step = False
         try:
@@ -98,12 +96,12 @@ class ProcessGroup:
         except Exception as error:
             if self.size == 1 or isinstance(error, UserError):
                 raise
-            raise broken(error) from error
+            raise broken_group(error) from error
         self._in_step = True
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Lets the others go at its end."""
+        """Release the followers at the end of the block."""
         try:
             yield
         finally:
@@ -112,7 +110,7 @@ class ProcessGroup:
                     self.group.share_job(None)
 
     def shared_work(self) -> Iterator[Work]:
-        """For a follower: each job that the first process begins."""
+        """Yield, in a follower, the work that rank 0 hands out."""
         while True:
             work = self.group.share_job()
             if work is None:
@@ -120,8 +118,8 @@ class ProcessGroup:
             yield work
 
 
-def broken(error: Exception) -> UserError:
-    return UserError(f"The processes cannot carry on together: {located(error)}. The same command resumes.")
+def broken_group(error: Exception) -> UserError:
+    return UserError(f"The processes cannot continue together: {located(error)}. The same command resumes.")
 
 
 _PACKAGES = ("udg-bench", "torch", "timm", "lightly", "numpy", "scikit-learn", "pillow")
@@ -135,31 +133,31 @@ class Workspace:
     processes: ProcessGroup
     execution: Execution = field(default_factory=Execution)
     results: Results | None = None
-    helpers: tuple[Device, ...] = ()  # of each process that works beside this one
-    savings: dict[Any, Any] = field(default_factory=dict)  # how each kind of step fits this device, once known
+    workers: tuple[Device, ...] = ()  # the device of each local worker
+    memory_strategies: dict[Any, Any] = field(default_factory=dict)  # memoized for each kind of step
 
     @property
     def jobs(self) -> int:
-        """How many run side by side."""
-        return 1 + len(self.helpers)
+        """The number of jobs that run side by side."""
+        return 1 + len(self.workers)
 
     @property
     def pixels(self) -> PixelCache:
         return PixelCache(self.cache)
 
     def find(self, address: Address) -> Artifact | None:
-        """A finished artifact that this run may reuse."""
+        """Return a finished artifact that this run may reuse."""
         found = self.cache.find(address)
         if not found and self.execution.accept_old_code:
             return self.cache.find_outdated(address)
         return found
 
     def is_outdated(self, address: Address) -> bool:
-        """Whether an artifact must be made again only because the code changed."""
+        """Return whether an artifact must be rebuilt only because its code changed."""
         return not self.find(address) and self.cache.find_outdated(address) is not None
 
     def environment(self) -> dict[str, Any]:
-        """What a cache entry and its records say about where it was computed."""
+        """Describe the libraries and hardware, for cache entries and records."""
         return {
             "versions": _versions(),
             "machinery": dict(MACHINERY),

@@ -22,7 +22,7 @@ from filelock import FileLock
 from udg_bench.errors import UserError
 from udg_bench.hashing import digest, file_digest
 from udg_bench.store import migrations
-from udg_bench.store.files import check_can_grow, claimed, is_held
+from udg_bench.store.files import check_can_grow, is_held, try_lock
 
 MANIFEST = "artifact.json"
 ARTIFACT_VERSION = 1
@@ -103,7 +103,7 @@ class Cache:
         try:
             with ExitStack() as stack:
                 with suppress(OSError):  # a run that needs nothing new works on a read-only cache
-                    stack.enter_context(claimed(path))
+                    stack.enter_context(try_lock(path))
                 yield path
         finally:
             with suppress(OSError):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from udg_bench.errors import JobError
-from udg_bench.store.files import write_whole
+from udg_bench.store.files import write_atomic
 
 CHECKPOINT_VERSION = 1
 _KEPT = 2
@@ -19,11 +19,11 @@ _KEPT = 2
 
 @dataclass(frozen=True)
 class Checkpoint:
-    step: int  # how many are done
-    seconds: float  # that those steps took
+    step: int  # the number of steps done
+    seconds: float  # their training time
     older_code: bool  # whether other code computed some of them
     tensors: bytes
-    machinery_source: str = ""  # only for telling the user
+    machinery_source: str = ""  # only for a note to the user
 
     def sha256(self) -> str:
         hasher = hashlib.sha256(json.dumps([self.step, self.seconds, self.older_code]).encode())
@@ -36,23 +36,18 @@ def _newest_first(folder: Path) -> list[Path]:
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """The one before it stays, in case this one is damaged later."""
-    facts: dict[str, object] = {
-        "step": checkpoint.step,
-        "seconds": checkpoint.seconds,
-        "older_code": checkpoint.older_code,
-    }
-    facts |= {"machinery_source": checkpoint.machinery_source}
+    """Write a checkpoint, and keep the previous one in case this one is damaged later."""
+    facts = {name: value for name, value in vars(checkpoint).items() if name != "tensors"}
     line = json.dumps({"schema_version": CHECKPOINT_VERSION, "sha256": checkpoint.sha256(), **facts})
     path = folder / f"{checkpoint.step:012}.checkpoint"
-    write_whole(path, line.encode() + b"\n", checkpoint.tensors, durable=True)
+    write_atomic(path, line.encode() + b"\n", checkpoint.tensors, durable=True)
     earlier = [other for other in _newest_first(folder) if other < path]
     for other in [*earlier[_KEPT - 1 :], *folder.glob(".*.partial")]:
         other.unlink(missing_ok=True)
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    """None if it is damaged."""
+    """Read a checkpoint, or return None if it is damaged."""
     try:
         with path.open("rb") as file:
             facts = json.loads(file.readline(4096))
@@ -70,5 +65,5 @@ def newest_checkpoint(folder: Path, warn: Callable[[str], None]) -> Checkpoint |
         checkpoint = read_checkpoint(path)
         if checkpoint:
             return checkpoint
-        warn(f"The checkpoint {path} is damaged. Training carries on from the one before it, or from the start.")
+        warn(f"The checkpoint {path} is damaged. Training resumes from the previous one, or from the start.")
     return None

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
@@ -26,19 +26,26 @@ def check_replaceable(path: Path, signature: bytes) -> None:
         raise UserError(f"{path} already exists, and udg-bench did not write it. Move it, or choose another --out.")
 
 
-def write_whole(path: Path, *pieces: bytes, durable: bool = False) -> None:
-    """Write a file atomically. `durable` also syncs it to disk, so that it survives a power loss."""
+@contextmanager
+def open_atomic(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+    """Open a temporary file that replaces `path` when the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
-            file.writelines(pieces)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        with partial.open(mode, **options) as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, *pieces: bytes, durable: bool = False) -> None:
+    """Write a file atomically. `durable` also syncs it to disk, so that it survives a power loss."""
+    with open_atomic(path, "wb") as file:
+        file.writelines(pieces)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_array(path: Path, array: Any) -> None:
@@ -59,7 +66,7 @@ def check_can_grow(path: Path) -> None:
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[bool]:
+def try_lock(path: Path) -> Iterator[bool]:
     """Try to take a lock without waiting, and yield whether it was acquired."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path, timeout=0)
@@ -78,7 +85,7 @@ def is_held(path: Path) -> bool:
     try:
         if not path.exists():
             return False
-        with claimed(path) as acquired:
+        with try_lock(path) as acquired:
             return not acquired
     except OSError:  # a read-only cache
         return False

@@ -1,4 +1,4 @@
-"""How large the cache is, and what can be removed from it."""
+"""Measure and prune the cache."""
 
 import re
 import shutil
@@ -64,7 +64,7 @@ def _is_download(cache: Cache, top: Path) -> bool:
 
 
 def _siblings(cache: Cache, kind: str) -> Iterator[list[Path]]:
-    """Only what has the cache's own names, since the cache may be a folder that holds other things too."""
+    """Yield the entries under each key. Only the cache's own names count, since its folder may hold other files."""
     for top in sorted((cache.root / kind).glob("*")):
         if top.is_symlink():
             continue
@@ -89,9 +89,9 @@ def items(cache: Cache) -> Iterator[Item]:
 
 
 def choose(cache: Cache, kinds: Collection[str], days: float | None, old_code: bool) -> list[Item]:
-    """Leftovers of killed runs, and the items that meet every condition given.
+    """Select the leftovers of killed runs, and the items that meet every given condition.
 
-    Age or old code alone never chooses a data set, whose download may no longer be possible.
+    Age or old code alone never selects a dataset, which may no longer be available for download.
     """
     asked = bool(kinds or days is not None or old_code)
     return [

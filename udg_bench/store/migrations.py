@@ -8,7 +8,8 @@ from typing import Any
 
 from udg_bench.config.schema import build, read_recipe
 from udg_bench.errors import UserError
-from udg_bench.hashing import digest
+from udg_bench.hashing import digest, plain
+from udg_bench.store.records import Record
 
 # The first two releases named a cache entry's folder after a digest of the source code. These are the digests of their
 # built-in methods, evaluators and feature extraction, which all compute what is now declared as version 1.
@@ -39,7 +40,7 @@ def checkpoint_aliases(aliases: frozenset[str], has_fused_batch_norm: bool) -> f
 def former_encoder_keys(key: dict[str, Any], defaults: Mapping[str, Any]) -> Iterator[str]:
     """Yield the keys that a pretraining had before its Config gained adjacent fields, now at their defaults."""
     config = key.get("config", {})
-    names = [name for name, value in config.items() if name in defaults and defaults[name] == value]
+    names = [name for name, value in config.items() if name in defaults and plain(defaults[name]) == value]
     for first, end in itertools.combinations(range(len(names) + 1), 2):
         yield digest(key | {"config": {name: config[name] for name in config if name not in names[first:end]}})
 
@@ -47,6 +48,20 @@ def former_encoder_keys(key: dict[str, Any], defaults: Mapping[str, Any]) -> Ite
 def complete_measures(measures: dict[str, Any]) -> dict[str, Any]:
     """Fill in the fields that a score cached by an earlier release lacks."""
     return {"balanced_accuracy": None, "per_class": None, "hits": None, "draws": [measures["accuracy"]], **measures}
+
+
+def recorded_options(record: Record) -> dict[str, Any]:
+    """Return a record's `options`. For a record from before they were stored, derive them from its other fields."""
+    if record.options is not None:
+        return dict(record.options)
+    trainings = [work for work in (record.pretraining, record.evaluation) if work.steps]
+    return {
+        "set": record.variant,
+        "labels": [record.label_list.name] if record.label_list else [],
+        "skip-unreadable": bool(record.n_skipped),
+        "allow-seen-target": bool(record.target_seen),
+        "precision": trainings[0].precision if trainings else None,
+    }
 
 
 def is_truncated(path: Path) -> bool:

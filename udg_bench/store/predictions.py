@@ -1,4 +1,4 @@
-"""Each scored image's prediction, in the cache. A score names no path, so the paths are an entry of their own."""
+"""Per-image predictions in the cache. A score holds no path, so the paths are a separate entry."""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Predictions:
     classes: list[str]
     labels: list[int]
     predictions: list[int]
-    paths: list[str]  # within the data set's folder
+    paths: list[str]  # relative to the dataset's folder
 
 
 def keep_paths(cache: Cache, test_sha256: str, paths: Sequence[str]) -> None:
@@ -34,7 +34,7 @@ def keep_paths(cache: Cache, test_sha256: str, paths: Sequence[str]) -> None:
 
 def read_predictions(cache: Cache, record: Record) -> Predictions:
     score = cache.find(Address("scores", record.evaluation.key or "none", record.evaluation.code_sha256))
-    paths = cache.find_older(Address("paths", record.test_sha256 or "none", "none"))
+    paths = cache.find_outdated(Address("paths", record.test_sha256 or "none", "none"))
     if not (score and paths and (score.folder / PREDICTIONS_FILE).exists()):
         raise UserError(
             f"The cache {cache.root} holds no predictions of this record. "

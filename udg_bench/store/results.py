@@ -18,7 +18,8 @@ from pydantic import ValidationError
 
 from udg_bench.config.schema import read_bytes
 from udg_bench.errors import UserError, listing
-from udg_bench.store.files import write_whole
+from udg_bench.store import migrations
+from udg_bench.store.files import write_atomic
 from udg_bench.store.records import RECORD_VERSION, CodeIdentity, Record
 
 PACKED_VERSION = 1
@@ -55,20 +56,21 @@ class Results:
         path = self.path(record)
         record = _dated_as_latest(record, path)
         try:
-            write_whole(path, (json.dumps(record.dump(), indent=1, allow_nan=False) + "\n").encode(), durable=True)
+            write_atomic(path, (json.dumps(record.dump(), indent=1, allow_nan=False) + "\n").encode(), durable=True)
         except OSError as error:
             raise self._write_error(error) from None
         return record
 
     def read(self, problems: dict[Path, str]) -> Iterator[Record]:
         """Yield every record in the folder, and add the message for each unreadable file to `problems`."""
+        reference_ids = migrations.listed_reference_ids(self.root)
         for path in self.files(problems):
             try:
                 records = read_packed(path) if path.suffix.lower() == PACKED_SUFFIX else [read_record(path)]
             except UserError as error:
                 problems[path] = str(error)
                 continue
-            yield from records
+            yield from (r.changed(reference=True) if r.id[:12] in reference_ids else r for r in records)
 
     def files(self, problems: dict[Path, str]) -> Iterator[Path]:
         """Yield the record files at any depth, so that results folders can be merged by copying.
@@ -165,7 +167,7 @@ def write_packed(path: Path, records: Sequence[Record]) -> None:
     text = "".join(json.dumps(line, separators=(",", ":"), allow_nan=False) + "\n" for line in lines)
     if len(text) > MAX_FILE_BYTES:
         raise UserError(f"{path} would be larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    write_whole(path, text.encode(), durable=True)
+    write_atomic(path, text.encode(), durable=True)
 
 
 def _shared_fields(objects: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

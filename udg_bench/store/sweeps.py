@@ -1,6 +1,6 @@
-"""The jobs of each run and their states, kept in the cache for `status` and for runs that work together.
+"""The state of each run's jobs, kept in the cache for `status` and for processes that work together.
 
-This is bookkeeping: no result depends on it, so a failure to write it stops nothing.
+No result depends on this bookkeeping, so a failure to write it stops nothing.
 """
 
 import json
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from udg_bench.store.files import is_held, write_whole
+from udg_bench.store.files import is_held, write_atomic
 
 SWEEP_VERSION = 1
 State = Literal["done", "running", "interrupted", "failed", "waiting"]
@@ -61,7 +61,7 @@ class Sweep:
         return found if {"title", "began", "jobs"} <= set(found) else {}
 
     def begin(self, title: str, jobs: Mapping[str, str], done: set[str]) -> None:
-        """`jobs` holds each one's title by its id. Whatever failed before is tried again."""
+        """List the jobs, as titles by id. Jobs that failed before are tried again."""
         self._write(_MANIFEST, {"title": title, "began": time.time(), "jobs": dict(jobs)})
         for job in jobs:
             state = self.facts(job).get("state")
@@ -71,7 +71,7 @@ class Sweep:
                 self.mark(job, "waiting")
 
     def mark(self, job: str, state: State, **facts: Any) -> None:
-        """A running job gives its `lock` and `log`, within the cache, and its `steps`; a failed one a `message`."""
+        """Set a job's state. A running job gives its `lock`, `log` and `steps`, and a failed one a `message`."""
         self._write(f"{job}.json", {"state": state, **facts})
 
     def facts(self, job: str) -> dict[str, Any]:
@@ -90,4 +90,4 @@ class Sweep:
 
     def _write(self, name: str, facts: Mapping[str, Any]) -> None:
         with suppress(OSError):
-            write_whole(self.folder / name, json.dumps({"schema_version": SWEEP_VERSION, **facts}).encode())
+            write_atomic(self.folder / name, json.dumps({"schema_version": SWEEP_VERSION, **facts}).encode())

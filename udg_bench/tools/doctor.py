@@ -1,4 +1,4 @@
-"""Whether this machine trains correctly, and how fast. It needs no data, and its report names no path, user or host."""
+"""Check that this machine trains correctly, and how fast, without data. The report names no path, user or host."""
 
 import getpass
 import os
@@ -32,17 +32,17 @@ from udg_bench.tools.speed import Speed, speeds
 
 REPORT_VERSION = 1
 _STEPS, _CHUNKS, _IMAGES = 4, 4, 32
-_TOLERANCES = {"float32": 0.01, "bf16": 0.1, "fp16": 0.1}  # of a loss, or of 1 if it is smaller
-_RESUMED_STEPS, _RESUMED_AT = 16, 12  # in fp16 the first few are skipped, while the loss's scale comes down
-_RESUMED_TOLERANCE = 0.05  # of the way that the weights went; a GPU adds in no fixed order
-_SECONDS = 1.0  # to time each method
+_TOLERANCES = {"float32": 0.01, "bf16": 0.1, "fp16": 0.1}  # relative to the loss, or absolute if that is below 1
+_RESUMED_STEPS, _RESUMED_AT = 16, 12  # fp16 skips the first few steps, while the loss scale falls
+_RESUMED_TOLERANCE = 0.05  # relative to the change of the weights; a GPU sums in no fixed order
+_SECONDS = 1.0  # of timing per method
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     passed: bool
-    gap: float | None = None  # how far it is from what it should equal
+    gap: float | None = None  # the deviation from the expected value
     tolerance: float | None = None
     problem: str = ""
 
@@ -51,9 +51,9 @@ class Check:
 class Report:
     schema_version: int
     machine: dict[str, Any]
-    problems: list[str]  # of the machine
+    problems: list[str]
     checks: list[Check]
-    preset: str  # that the speeds are for
+    preset: str  # the preset that was timed
     speeds: list[Speed]
 
     @property
@@ -62,9 +62,9 @@ class Report:
 
 
 def examine(spec: RunSpec, progress: Progress) -> Report:
-    """`spec` gives the methods, the device, and the preset to time."""
+    """Check and time the methods of `spec`, on its device and preset."""
     with TemporaryDirectory() as folder:
-        spec = replace(spec, cache=folder, scratch=Path(folder), init="scratch", dry_run=True)
+        spec = replace(spec, cache=folder, scratch=Path(folder), init=("scratch",), dry_run=True)
         plan, small = _plan(spec), _plan(replace(spec, preset="smoke", targets=("photo",), fractions=(1,)))
         machine, jobs = _machine(plan), [b.pretrain for b in small.graph.jobs if b.pretrain.row.pretrains]
         checks = []
@@ -81,7 +81,7 @@ def examine(spec: RunSpec, progress: Progress) -> Report:
 
 
 def _plan(spec: RunSpec) -> Plan:
-    """From PACS's known counts, whether or not the user has a copy."""
+    """Plan from PACS's known image counts, whether or not the user has a copy."""
     data = os.environ.pop("UDG_BENCH_DATA", None)
     try:
         return make_plan(spec, open_workspace(spec, Progress()))
@@ -92,7 +92,6 @@ def _plan(spec: RunSpec) -> Plan:
 def _machine(plan: Plan) -> dict[str, Any]:
     device, environment = plan.workspace.device, plan.workspace.environment()
     cuda = {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} if device.is_cuda else {}
-    memory = available(device.where)
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "versions": environment["versions"] | {"torch": str(torch.__version__)} | cuda,
@@ -101,12 +100,12 @@ def _machine(plan: Plan) -> dict[str, Any]:
         "mps": torch.backends.mps.is_available(),
         **environment["hardware"],
         "precision": device.precision,
-        "memory_bytes": int(memory) if memory < float("inf") else None,
+        "memory_bytes": int(available(device.where)),
     }
 
 
 def anonymous(text: str) -> str:
-    """A library's message may hold a path, and in it or beside it the names of the user and the host."""
+    """Remove paths, and the names of the user and the host, from a library's message."""
     text = text.replace(str(Path.home()), "~") if len(Path.home().parts) > 1 else text
     text = re.sub(r"""(?<![\w.])(?:[A-Za-z]:\\|\\\\|~?/|\.{1,2}/)[^'",)\n]*""", "<path>", text)
     names = [platform.node(), platform.node().partition(".")[0]]
@@ -150,14 +149,13 @@ class _Steps:
             self._run = replace(self._run, optimizer=replace(self._run.optimizer, lr=self._run.optimizer.lr / 10))
 
     def losses(self) -> tuple[float, float]:
-        """With and without gradient caching, against the CPU's plain steps in float32."""
+        """Compare the losses, with and without gradient caching, to the CPU's plain steps in float32."""
         cpu = Device.choose("cpu")
         expected = torch.tensor(self._trained(device=cpu).losses)
         ways = [_CHUNKS] if self._device == cpu else [0, _CHUNKS]
         found = torch.tensor([self._trained(recompute=chunks).losses for chunks in ways])
-        return float(((found - expected).abs() / expected.abs().clamp(min=1)).max()), _TOLERANCES[
-            self._device.precision
-        ]
+        gaps = (found - expected).abs() / expected.abs().clamp(min=1)
+        return float(gaps.max()), _TOLERANCES[self._device.precision]
 
     def resumed(self) -> tuple[float, float]:
         with TemporaryDirectory() as folder:

@@ -27,19 +27,18 @@ from udg_bench.methods.base import Batch
 from udg_bench.methods.mae import MAE
 from udg_bench.nn.decoder import Decoder
 from udg_bench.nn.patches import patchify, unpatchify
-from udg_bench.nn.stylemix import other_domain_weights, mix_amplitudes
-from udg_bench.progress import enumerated, plural, row_name, tuned
-from udg_bench.protocols.cells import Amount
+from udg_bench.nn.stylemix import mix_amplitudes, other_domain_weights
+from udg_bench.progress import join_names, plural, row_name, tuned
+from udg_bench.protocols.kinds import LabelBudget
 from udg_bench.report import figures
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.stats import Summary
+from udg_bench.runner.checkpoint import log_file
 from udg_bench.runner.evaluate import FrozenEncoder
 from udg_bench.runner.graph import Graph
-from udg_bench.runner.logger import log_file
 from udg_bench.runner.plan import Plan
-from udg_bench.runner.preflight import begin_pretrainings
 from udg_bench.runner.pretrain import Pretrain
-from udg_bench.runner.run import run_plan, run_searches
+from udg_bench.runner.run import prepare_pretrainings, run_plan, run_searches
 from udg_bench.runner.train import LOSSES_FILE, METHOD_FILE, make_encoder
 from udg_bench.runner.trial import build_method
 from udg_bench.runner.tune import TunedPlan
@@ -67,8 +66,8 @@ def _row_name(planned: Planned) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _amount(planned: Planned) -> Amount:
-    return Amount(planned.label_fraction, planned.shots)
+def _amount(planned: Planned) -> LabelBudget:
+    return LabelBudget(planned.label_fraction, planned.shots)
 
 
 def _evaluation(planned: Planned) -> str:
@@ -128,7 +127,7 @@ def reconstruction(plan: Plan, out: Path) -> None:
     if others or not issubclass(job.row.cls, MAE):
         raise UserError("A reconstruction shows one masked autoencoder: give --method dimae or --method mae.")
     images = _example_images(plan, job, job.init.spec.image_size)
-    begin_pretrainings([job], plan.workspace)
+    prepare_pretrainings([job], plan.workspace)
     method = build_method(
         job.row, job.init.encoder(job.seed), replace(job.training(plan.workspace), device=Device.choose("cpu"))
     )
@@ -171,7 +170,7 @@ def tsne(plan: Plan, out: Path) -> None:
     # A shard is sorted by content hash, so its first rows are a random sample.
     shown = Subset(tuple((shard, rows[:per_domain]) for shard, rows in by_domain.values()))
 
-    begin_pretrainings(list(jobs.values()), plan.workspace)
+    prepare_pretrainings(list(jobs.values()), plan.workspace)
     order, points = np.random.default_rng(0).permutation(len(shown)), {}  # so that no domain is drawn on top
     for name, job in jobs.items():
         frozen = FrozenEncoder(job, plan.workspace, make_encoder(job, plan.workspace))
@@ -186,7 +185,7 @@ def tsne(plan: Plan, out: Path) -> None:
 
 def curves(plan: Plan, out: Path) -> None:
     jobs = [(job.pretrain, job.cells[0].planned) for job in plan.graph.jobs if job.pretrain.row.pretrains]
-    begin_pretrainings([job for job, _ in jobs], plan.workspace)
+    prepare_pretrainings([job for job, _ in jobs], plan.workspace)
     losses: dict[str, dict[str, dict[int, float]]] = {}
     for job, planned in jobs:
         unseen = [domain for domain in plan.dataset.domains if domain not in job.sources]
@@ -229,7 +228,7 @@ def progress(plan: Plan, out: Path) -> None:
     for records in grouped(in_order, lambda record: (_evaluation(record), _row_name(record), record.progress)):
         rows = lines.setdefault(_evaluation(records[0]), {})
         rows.setdefault(_row_name(records[0]), []).append(snapshot(records))
-    targets = enumerated(list(dict.fromkeys(record.target for record in scored)))
+    targets = join_names(list(dict.fromkeys(record.target for record in scored)))
     seeds = plural(len({record.seed for record in scored}), "seed")
     figures.progress(lines, _title(plan, f"Accuracy during pretraining, averaged over {targets}, {seeds}"), out)
 

@@ -1,4 +1,4 @@
-"""Computing a record again from what it holds."""
+"""Recompute a record from the settings that it holds."""
 
 import shutil
 from collections.abc import Iterator
@@ -23,11 +23,12 @@ from udg_bench.runner.plan import make_plan, open_workspace
 from udg_bench.runner.run import run_plan
 from udg_bench.runner.spec import RunSpec
 from udg_bench.store.cache import Cache
+from udg_bench.store.migrations import recorded_options
 from udg_bench.store.records import Named, Planned, Record, Work
 from udg_bench.weights.files import HUB_PREFIX
 
 _MOST_THREADS = 256
-# What must be the same before it is worth training, and what to say if it is not.
+# The inputs that must match the record before any training, each with the message for a mismatch.
 _INPUTS = {
     "data_sha256": "This copy of the data is not the record's. Name the right one with --data.",
     "init_sha256": "These initial weights are not the record's. Name the right ones with --init.",
@@ -42,7 +43,7 @@ class Verdict:
     agrees: bool
     same_weights: bool
     tolerance: float
-    changes: list[str]  # of code, libraries and hardware since the record
+    changes: list[str]  # to code, libraries and hardware since the record was made
     recorded: Record
     repeated: Record
 
@@ -71,7 +72,7 @@ class Verdict:
 
 
 def repeat(record: Record, tolerance: float, progress: Progress, init: str | None, **chosen: Any) -> Verdict:
-    """It works in an empty cache within the user's, which is kept only while the work is unfinished."""
+    """Repeat a record in an empty cache inside the user's, which is kept only while the work is unfinished."""
     if launched_size() > 1:
         raise UserError("rerun uses one process: leave out torchrun.")
     cache = Cache(chosen["cache"])
@@ -99,7 +100,7 @@ def repeat(record: Record, tolerance: float, progress: Progress, init: str | Non
 
 
 def _trained(record: Record) -> Work:
-    """The first training that the record rests on."""
+    """Return the first training that a record depends on."""
     return record.pretraining if record.pretraining.steps else record.evaluation
 
 
@@ -109,17 +110,24 @@ def _digest(record: Planned, key: str) -> str | None:
 
 
 def _spec(record: Record, init: str | None, chosen: dict[str, Any]) -> RunSpec:
-    """Every setting is given, so that today's presets and recipes decide nothing."""
+    """Build a request with every setting explicit, so that today's presets and recipes have no effect."""
     if record.init.startswith(("module:", "features:")):
         raise UserError("This record scored a module or a file of features. Repeat it with `evaluate`.")
     name = weights_file(record.init)
     if name and not (init or Path(name).exists()):
         raise UserError(f"This record began from the weights in {name}. Say where that is with --init.")
-    for key, used in (("labels", record.label_list), ("pretrain_data", record.pretrain_data)):
+    options = recorded_options(record)
+    inputs = {
+        "labels": options.get("labels", []),
+        "pretrain_data": record.pretrain_data and [record.pretrain_data.name],
+    }
+    for key, names in inputs.items():
         flag = "--" + key.replace("_", "-")
-        if used and not (chosen[key] or Path(used.name).exists()):
-            raise UserError(f"This record was made with {flag} {used.name}. Say where that is with {flag}.")
-        chosen = chosen | {key: (chosen[key] or used.name) if used else None}
+        if names and not (chosen[key] or all(Path(name).exists() for name in names)):
+            raise UserError(f"This record was made with {flag} {', '.join(names)}. Say where that is with {flag}.")
+    labels = (chosen["labels"] or inputs["labels"]) if record.label_list else ()
+    pretrain_data = record.pretrain_data and (chosen["pretrain_data"] or record.pretrain_data.name)
+    chosen = chosen | {"labels": tuple(labels), "pretrain_data": pretrain_data, "device": chosen["device"] or "auto"}
     if not 0 <= record.seed <= MAX_SEED:
         raise UserError(f"A seed is a whole number from 0 to {MAX_SEED}, not {record.seed}.")
     settings = dotted(record.settings) | {"backbone.init": init or name or record.init}
@@ -136,11 +144,14 @@ def _spec(record: Record, init: str | None, chosen: dict[str, Any]) -> RunSpec:
         targets=(record.target,),
         fractions=(float(f"{100 * record.label_fraction:.12g}"),) if record.label_fraction else (),
         shots=(record.shots,) if record.shots else (),
-        evaluator=record.evaluator,
+        evaluator=(record.evaluator,),
         score_at=(record.progress,) if record.progress < 100 else (),
         overrides={k: v for k, v in settings.items() if record.pretraining.steps or not k.startswith("optimizer.")},
         verbatim=True,
-        allow_seen_target=True,  # it keeps no record
+        allow_seen_target=bool(options.get("allow-seen-target"))
+        or record.n_copies is None,  # the latter kept any copies
+        unlabeled=tuple(options.get("unlabeled", ())),
+        literal_names=bool(options.get("literal-names")),
         skip_unreadable=bool(record.n_skipped),
         accumulate=record.pretraining.accumulate,
         precision=_trained(record).precision if _trained(record).hardware.device == "cpu" else "auto",
@@ -149,7 +160,7 @@ def _spec(record: Record, init: str | None, chosen: dict[str, Any]) -> RunSpec:
 
 
 def _facts_of_weights(record: Record) -> dict[str, Any]:
-    """How the record ran its weights, since a bare checkpoint does not say."""
+    """Return the settings with which the record ran its weights, since a bare checkpoint does not hold them."""
     spec, stated = EncoderSpec.from_json(record.encoder), record.settings["backbone"]
     facts: dict[str, Any] = {}
     if stated["normalization"] == "auto":

@@ -24,7 +24,14 @@ from udg_bench.nn.encoder import Encoder, EncoderSpec
 from udg_bench.nn.patches import random_mask, rows_of
 from udg_bench.weights.checkpoint import build_template, extra_key_choices, ignored_note, is_ignorable, match_part
 from udg_bench.weights.conversion import convert_decoder_keys
-from udg_bench.weights.metadata import USE_EVALUATE, ModelConfig, Wish, check_complete, from_spec, with_backbone
+from udg_bench.weights.metadata import (
+    USE_EVALUATE,
+    ModelConfig,
+    WeightsRequest,
+    check_complete,
+    from_spec,
+    with_backbone,
+)
 from udg_bench.weights.transformers_folder import load_folder
 
 _VITS = ("vit", "vit_mae", "vit_msn", "dinov2", "dinov2_with_registers", "clip_vision_model")
@@ -39,7 +46,7 @@ _RESNETS = {  # by stage depths and block type
 _TOLERANCE = 1e-4  # relative error of a converted network's output
 
 
-def load_transformers(folder: Path, request: Wish) -> tuple[Encoder, ModelConfig, list[str]]:
+def load_transformers(folder: Path, request: WeightsRequest) -> tuple[Encoder, ModelConfig, list[str]]:
     """Return the encoder, its config and notes for the plan."""
     if request.part not in (None, "."):
         raise UserError(f"{request.source} is a transformers model, whose only part is {request.source}#.")
@@ -67,7 +74,7 @@ def load_transformers(folder: Path, request: Wish) -> tuple[Encoder, ModelConfig
     return encoder, config, [note + ignored_note(unused - {"decoder"}), f"decoder: {sizes}, for {target}"]
 
 
-def load_exported(path: Path, request: Wish) -> tuple[Encoder, ModelConfig, list[str]]:
+def load_exported(path: Path, request: WeightsRequest) -> tuple[Encoder, ModelConfig, list[str]]:
     """Load a transformers encoder that udg-bench saved."""
     saved = Encoder.load(path)
     config = from_spec(saved.spec, request.source)
@@ -93,7 +100,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
 
 
-def _wrap(model: Any, config: ModelConfig, settings: Backbone, request: Wish) -> Encoder:
+def _wrap(model: Any, config: ModelConfig, settings: Backbone, request: WeightsRequest) -> Encoder:
     """Build an encoder that runs the model in transformers."""
     _, features = _sample_features(model, settings.image_size, request.source)
     width, pooling = features.shape[1], pooling_of(model)
@@ -113,7 +120,7 @@ def _wrap(model: Any, config: ModelConfig, settings: Backbone, request: Wish) ->
 
 
 @torch.no_grad()
-def _convert_to_timm(model: Any, config: ModelConfig, settings: Backbone, request: Wish) -> Encoder | None:
+def _convert_to_timm(model: Any, config: ModelConfig, settings: Backbone, request: WeightsRequest) -> Encoder | None:
     """Return the model as a timm encoder, or None unless that gives the same features."""
     equivalent = _timm_equivalent(model.config.to_dict(), config)
     if equivalent is None:

@@ -16,7 +16,7 @@ from udg_bench.nn.decoder import StoredDecoder
 from udg_bench.nn.encoder import Encoder, EncoderSpec
 from udg_bench.nn.scratch import random_encoder
 from udg_bench.weights.loading import LoadedEncoder, load_pretrained
-from udg_bench.weights.metadata import Wish
+from udg_bench.weights.metadata import WeightsRequest
 from udg_bench.weights.seen import UNKNOWN, Seen
 
 
@@ -28,7 +28,7 @@ class Initialization(Portable):
     has_weights = True
     is_cached = True  # whether the identity fully determines the features
 
-    def __init__(self, request: Wish) -> None:
+    def __init__(self, request: WeightsRequest) -> None:
         self._request = request
         self.imported = request.settings.init != "scratch"
         loaded = self._load()

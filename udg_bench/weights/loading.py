@@ -14,7 +14,7 @@ from udg_bench.weights import metadata
 from udg_bench.weights.checkpoint import Part, build_template, find_parts, match_part, select_part
 from udg_bench.weights.files import HUB_PREFIX, WeightFiles, find_local, find_on_hub, is_safetensors, read_checkpoint
 from udg_bench.weights.from_transformers import load_exported, load_transformers
-from udg_bench.weights.metadata import USE_EVALUATE, ModelConfig, Wish
+from udg_bench.weights.metadata import USE_EVALUATE, ModelConfig, WeightsRequest
 
 _IMAGENET_TAG = re.compile(r"in\d+k")
 _VIT_SMALL_WIDTH = 384  # the only ViT that is in common use with two different numbers of heads
@@ -27,7 +27,7 @@ class LoadedEncoder:
     notes: list[str]  # for the plan: which tensors were loaded, and where each property came from
 
 
-def load_pretrained(request: Wish) -> LoadedEncoder:
+def load_pretrained(request: WeightsRequest) -> LoadedEncoder:
     source = request.source
     files = _find_files(source, request.settings.name)
     spec = saved_spec(files.weights) if files.weights.is_file() and is_safetensors(files.weights) else None
@@ -71,7 +71,7 @@ def _imagenet_repository(name: str) -> str:
 
 
 def _load_checkpoint(
-    files: WeightFiles, spec: EncoderSpec | None, request: Wish
+    files: WeightFiles, spec: EncoderSpec | None, request: WeightsRequest
 ) -> tuple[Encoder, ModelConfig, list[str]]:
     """Load one file of tensors into a timm model."""
     entries = read_checkpoint(files.weights)
@@ -103,7 +103,7 @@ def _load_checkpoint(
 
 
 def _read_config(
-    files: WeightFiles, spec: EncoderSpec | None, entries: dict[str, Any], request: Wish
+    files: WeightFiles, spec: EncoderSpec | None, entries: dict[str, Any], request: WeightsRequest
 ) -> ModelConfig | None:
     """Return the config saved with the weights, or None for a bare checkpoint."""
     backbone = request.settings.name
@@ -121,7 +121,7 @@ def _read_config(
     return metadata.with_backbone(config, backbone, request.source) if request.named else config
 
 
-def _bare_config(request: Wish, part: Part, template: Encoder) -> ModelConfig:
+def _bare_config(request: WeightsRequest, part: Part, template: Encoder) -> ModelConfig:
     """Describe a checkpoint without a config by `--backbone` alone, and mark the rest as unknown."""
     name = request.settings.name
     if request.named and name != strip_tag(name):

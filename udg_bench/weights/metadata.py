@@ -50,7 +50,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class Wish:
+class WeightsRequest:
     """The initial weights that a run asks for."""
 
     settings: Backbone
@@ -193,7 +193,7 @@ def _safe_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: plain(value) for key, value in arguments.items() if key not in _IGNORED_ARGUMENTS}
 
 
-def check_complete(request: Wish, config: ModelConfig, part_choices: dict[str, list[str]]) -> None:
+def check_complete(request: WeightsRequest, config: ModelConfig, part_choices: dict[str, list[str]]) -> None:
     """Raise one error that lists every flag still needed. `part_choices` maps a heading to its alternative flags."""
     alternatives: dict[str, tuple[str, Sequence[object]]] = {
         "heads": ("Attention heads (ViT-S has 6 in timm and DINO, 12 in MoCo v3 and solo-learn)", config.likely_heads),
@@ -216,7 +216,7 @@ def check_complete(request: Wish, config: ModelConfig, part_choices: dict[str, l
         raise UserError("\n".join(lines))
 
 
-def config_notes(encoder: Encoder, config: ModelConfig, request: Wish) -> list[str]:
+def config_notes(encoder: Encoder, config: ModelConfig, request: WeightsRequest) -> list[str]:
     """Describe each property and where it came from, for the plan."""
     spec = encoder.spec
     values = {"heads": str(encoder.heads)} if encoder.is_vit and encoder.heads else {}

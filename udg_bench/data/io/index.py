@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from udg_bench.data.dataset import UNLABELLED, UNUSED_CLASS, Dataset, FileGroup, Sample, resolve_classes
+from udg_bench.data.dataset import UNLABELED, UNUSED_CLASS, Dataset, FileGroup, Sample, resolve_classes
 from udg_bench.data.images import UnreadableImageError, is_high_depth, read_file
 from udg_bench.data.io.folders import UNREADABLE, Survey
 from udg_bench.errors import UserError
@@ -78,7 +78,7 @@ def build_dataset(
     for (_, label), group in groups.items():
         held_out = _validation_digests({sample.sha256 for sample in group if not sample.split})
         for sample in group:
-            split = (sample.split or ("val" if sample.sha256 in held_out else "train")) if label else UNLABELLED
+            split = (sample.split or ("val" if sample.sha256 in held_out else "train")) if label else UNLABELED
             samples.append(sample if split == sample.split else replace(sample, split=split))
 
     others = survey.left_out(entry.path for entry in entries)

@@ -19,7 +19,7 @@ from udg_bench.data.io.index import HELD_OUT, SPLIT_NAMES, Entry, ReadOptions
 from udg_bench.data.io.tables import MAX_HEADER_LINE, CsvTable, JsonLinesTable, TextFile, pair_classes
 from udg_bench.data.names import canonical, canonical_value, collisions, look_alikes
 from udg_bench.errors import UserError, listing, unknown
-from udg_bench.progress import Progress, enumerated, plural
+from udg_bench.progress import Progress, join_names, plural
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz", ".tbz2", ".xz", ".txz", ".zst", ".tzst", ".7z", ".rar")
@@ -59,7 +59,7 @@ def read_manifest(path: Path, options: ReadOptions, progress: Progress) -> tuple
     table = _open_table(path, required)
     if not table:
         raise UserError(
-            f"{path} has no header with the columns {enumerated(required)} in its first {MAX_HEADER_LINE} lines."
+            f"{path} has no header with the columns {join_names(required)} in its first {MAX_HEADER_LINE} lines."
         )
     rows = _read_rows(table, default_domain=path.stem)
     return _entries(rows, path, _survey_listed_folders(path, rows), options, progress)
@@ -91,7 +91,7 @@ def read_metadata(root: Path, options: ReadOptions, progress: Progress) -> tuple
         if set(splits) == {"train", "val"}:
             for row, split in zip(rows, splits, strict=True):
                 row.split = split
-    progress.note(f"Reading the images that {enumerated([str(file) for file in files])} lists.")
+    progress.note(f"Reading the images that {join_names([str(file) for file in files])} lists.")
     return _entries(rows, files[0] if len(files) == 1 else root, Survey([root]), options, progress)
 
 
@@ -113,7 +113,7 @@ def _check_folders_suffice(
     file: Path, table: Table | None, missing: Sequence[str], options: ReadOptions, progress: Progress
 ) -> None:
     """Ignore an incomplete metadata file only if it says nothing about domains and classes that the folders do not."""
-    problem = f"{file} has no {enumerated(missing if table else ['file_name', *missing])} column"
+    problem = f"{file} has no {join_names(missing if table else ['file_name', *missing])} column"
     if table and options.needs_labels and not options.literal_names:
         rows = _read_rows(table, "") if "label" in table.columns else []
         if "domain" in table.columns or any(canonical(row.label) != canonical(row.path.parent.name) for row in rows):
@@ -139,7 +139,7 @@ def _open_table(path: Path, required: Sequence[str]) -> Table | None:
     if path.suffix.lower() == ".jsonl":
         table = JsonLinesTable(file)
         return table if set(required) <= table.columns.keys() else None
-    file.refuse_json(f"a CSV, or a .jsonl file of one object a line, with {enumerated(required)}")
+    file.refuse_json(f"a CSV, or a .jsonl file of one object a line, with {join_names(required)}")
     return CsvTable.find(file, required)
 
 
@@ -225,7 +225,7 @@ def _clear_missing_labels(rows: Sequence[Row], where: Path, options: ReadOptions
     elif ambiguous and not options.literal_names:
         flags = " ".join(f"--unlabeled={shlex.quote(label)}" for label in ambiguous)
         raise UserError(
-            f'{examples[ambiguous[0]].place}: {enumerated([*map(repr, ambiguous)])} could mean "no label" or be a '
+            f'{examples[ambiguous[0]].place}: {join_names([*map(repr, ambiguous)])} could mean "no label" or be a '
             f"class. Add {flags} for no label, or --literal-names for a class."
         )
     for row in rows:

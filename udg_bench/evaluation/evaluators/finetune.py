@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Literal
@@ -14,7 +15,7 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from udg_bench.config.schema import Count, Positive, Proper, Share, Weight
+from udg_bench.config.schema import Count, NonNegative, OpenUnitInterval, Positive, UnitInterval
 from udg_bench.config.settings import Beta, Optimizer, Schedule
 from udg_bench.data.augment import View
 from udg_bench.data.pixels import ImageRows
@@ -25,6 +26,7 @@ from udg_bench.engine.optim import Parameters, ScheduledOptimizer
 from udg_bench.errors import UserError
 from udg_bench.evaluation.base import Classes, Evaluator, Validation
 from udg_bench.evaluation.features import extract
+from udg_bench.nn.classifier import Classifier
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.last_block import class_token_only
 
@@ -36,46 +38,37 @@ class FinetuneConfig:
     batch: Annotated[int, Field(ge=2, le=65536)]
     lr_scratch: Positive  # for random initial weights
     lr_imported: Positive  # for pretrained initial weights
-    weight_decay: Weight = 0.05
-    warmup: Share = 0.1
-    min_crop: Proper = 0.7
+    weight_decay: NonNegative = 0.05
+    warmup: UnitInterval = 0.1
+    min_crop: OpenUnitInterval = 0.7
     optimizer: Literal["adamw", "sgd"] = "adamw"
     momentum: Beta = 0.9  # of SGD
     schedule: Schedule = "cosine"
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0  # ratio of a layer's learning rate to the next's
     jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # brightness, contrast, saturation and hue
-    grey: Share = 0.0  # probability of conversion to grayscale
+    grey: UnitInterval = 0.0  # probability of conversion to grayscale
     select: Literal["last", "source-val"] = "last"  # which step is scored
     checks: Count = 10  # number of evenly spaced validation checks
-    flip: Share = 0.5  # probability of a horizontal flip; use 0 for classes such as left and right
+    flip: UnitInterval = 0.5  # probability of a horizontal flip; use 0 for classes such as left and right
 
 
-class Classifier(nn.Module):
-    """A copy of an encoder, with a linear head that starts at zero."""
+@torch.no_grad()
+def _predict(model: Classifier, images: ImageRows) -> Classes:
+    features = torch.from_numpy(extract(model.encoder, images)).to(model.head.weight.device)
+    return np.asarray(model.head(features).argmax(dim=1).cpu())
 
-    def __init__(self, encoder: Encoder, n_classes: int) -> None:
-        super().__init__()
-        self.encoder = copy.deepcopy(encoder).requires_grad_(True)
-        self.head = nn.utils.skip_init(nn.Linear, encoder.width, n_classes)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)
 
-    @torch.no_grad()
-    def predict(self, images: ImageRows) -> Classes:
-        features = torch.from_numpy(extract(self.encoder, images)).to(self.head.weight.device)
-        return np.asarray(self.head(features).argmax(dim=1).cpu())
-
-    def layers(self) -> list[Parameters]:
-        """Group the parameters by layer as timm does, last layer (with the head) first."""
-        backbone = self.encoder.backbone
-        if not hasattr(backbone, "group_matcher"):
-            raise UserError(f"finetune.layer_decay needs a timm model, which {self.encoder.spec.name} is not.")
-        depths = group_parameters(backbone, backbone.group_matcher(coarse=False), reverse=True)
-        last = max(depths.values())
-        layers = defaultdict(list)
-        for name, parameter in self.named_parameters():
-            layers[depths.get(name.removeprefix("encoder.backbone."), last)].append((name, parameter))
-        return [layers[depth] for depth in range(last, -1, -1)]
+def parameters_by_layer(model: Classifier) -> list[Parameters]:
+    """Group the parameters by layer as timm does, last layer (with the head) first."""
+    backbone = model.encoder.backbone
+    if not hasattr(backbone, "group_matcher"):
+        raise UserError(f"finetune.layer_decay needs a timm model, which {model.encoder.spec.name} is not.")
+    depths = group_parameters(backbone, backbone.group_matcher(coarse=False), reverse=True)
+    last = max(depths.values())
+    layers = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        layers[depths.get(name.removeprefix("encoder.backbone."), last)].append((name, parameter))
+    return [layers[depth] for depth in range(last, -1, -1)]
 
 
 class BestCheckpoint(nn.Module):
@@ -97,7 +90,7 @@ class BestCheckpoint(nn.Module):
         """Validate if a check is due, and keep the weights if they are strictly better."""
         if step + 1 not in self._checked:
             return
-        correct = int((self.trained.predict(self._validation.images) == self._validation.labels).sum())
+        correct = int((_predict(self.trained, self._validation.images) == self._validation.labels).sum())
         if correct > self.correct:
             self.best.load_state_dict(self.trained.state_dict())
             self.correct.fill_(correct)
@@ -133,7 +126,7 @@ class Finetune(Evaluator):
         if device.precision != "float32" and not model.encoder.is_vit:
             pixels = pixels.contiguous(memory_format=torch.channels_last)  # half-precision convolutions need it
         with device.autocast(), class_token_only(model.encoder):
-            logits = model.head(model.encoder(pixels))
+            logits = model(pixels)
         return {LOSS: F.cross_entropy(logits.float(), send(torch.from_numpy(labels[rows]), device.where))}
 
     def optimizers(self, lr: float, steps: int) -> list[ScheduledOptimizer]:
@@ -145,7 +138,7 @@ class Finetune(Evaluator):
             warmup=config.warmup,
             schedule=config.schedule,
         )
-        layers = self.model.layers() if config.layer_decay < 1 else [self.model.named_parameters()]
+        layers = parameters_by_layer(self.model) if config.layer_decay < 1 else [self.model.named_parameters()]
         return [
             ScheduledOptimizer(parameters, replace(settings, lr=lr * config.layer_decay**below), config.batch, steps)
             for below, parameters in enumerate(layers)
@@ -158,15 +151,7 @@ class Finetune(Evaluator):
         self.model = Classifier(run.encoder, self.n_classes).to(run.device.where).train()
         optimizers = self.optimizers(config.lr_imported if run.imported else config.lr_scratch, steps)
         loss = partial(self.loss_at, inputs, labels, run.device)
-        task = Task(
-            self.model,
-            optimizers,
-            steps,
-            self.seed,
-            run.device,
-            lambda step: [partial(loss, step)],
-            is_over=run.is_over,
-        )
+        task = Task(self.model, optimizers, steps, self.seed, run.device, lambda step: [partial(loss, step)])
         selection = None
         if run.validation:
             selection = BestCheckpoint(self.model, run.validation, steps, config.checks)
@@ -176,7 +161,11 @@ class Finetune(Evaluator):
             self.model, self.chosen_step = selection.best, int(selection.step)
 
     def predict(self, inputs: ImageRows) -> Classes:
-        return self.model.predict(inputs)
+        return _predict(self.model, inputs)
+
+    def classifier(self, encoder: Encoder, class_names: Sequence[str]) -> Classifier:
+        self.model.classes = list(class_names)
+        return self.model
 
     def metrics(self, inputs: ImageRows, labels: Classes) -> dict[str, float]:
         return {} if self.chosen_step is None else {"chosen_step": self.chosen_step}

@@ -1,6 +1,7 @@
 """Linear probe: logistic regression on standardized frozen features."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from udg_bench.config.schema import Positive, Share
+from udg_bench.config.schema import Positive, UnitInterval
 from udg_bench.errors import DivergedError
 from udg_bench.evaluation.base import Classes, Evaluator
 from udg_bench.evaluation.features import Features
+from udg_bench.nn.classifier import Classifier
+from udg_bench.nn.encoder import Encoder
 
 Matrix = NDArray[np.float64]
 _MIN_STD = 0.1  # chosen in results/development.md
@@ -39,10 +42,12 @@ class LinearProbe(Evaluator):
     @dataclass(frozen=True)
     class Config:
         c: Positive = 0.1  # inverse strength of the L2 penalty
-        min_std: Share = _MIN_STD  # floor of each feature's standard deviation, relative to their root mean square
+        min_std: UnitInterval = (
+            _MIN_STD  # floor of the features' standard deviations, relative to their RMS
+        )
 
     @classmethod
-    def version_for(cls, n_classes: int, is_vit: bool = True) -> int:
+    def version_for(cls, n_classes: int, is_vit: bool) -> int:
         """Version 2 corrects the solver for many classes. Version 3 adds `min_std`, which a ViT's features clear."""
         if not is_vit:
             return cls.version + 2
@@ -53,6 +58,13 @@ class LinearProbe(Evaluator):
 
     def predict(self, inputs: Features) -> Classes:
         return self.model.predict(inputs)
+
+    def classifier(self, encoder: Encoder, class_names: Sequence[str]) -> Classifier:
+        """Return the encoder and the probe as one model, for the classes that had labels."""
+        model = Classifier(encoder, len(self.model.classes)).cpu()
+        model.head.load_state_dict({"weight": torch.tensor(self.model.weight), "bias": torch.tensor(self.model.bias)})
+        model.classes = [class_names[index] for index in self.model.classes]
+        return model
 
 
 def fit_logistic(features: Features, labels: Classes, c: float, min_std: float = _MIN_STD) -> LinearModel:

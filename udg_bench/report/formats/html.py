@@ -15,7 +15,7 @@ from markupsafe import Markup
 from udg_bench.config import lookup
 from udg_bench.config.schema import dotted
 from udg_bench.data.datasets import DATASETS
-from udg_bench.progress import enumerated, one_line, value_text
+from udg_bench.progress import join_names, one_line, value_text
 from udg_bench.protocols.kinds import kind_of
 from udg_bench.report.commands import domain_lists, obstacle, row_command
 from udg_bench.report.formats import text
@@ -73,7 +73,7 @@ def _prominence(table: Table) -> tuple[int, ...]:
     if not table.measured_rows:
         return ()
     first = table.measured_rows[0].plainest.record
-    is_main_task = not table.is_ablation, not first.synthetic, kind_of(first.kind).IS_TARGET_UNSEEN
+    is_main_task = not table.is_ablation, not first.synthetic, kind_of(first.kind).is_target_unseen
     return *is_main_task, table.preset == _DEFAULT_PRESET, max(map(_ranked_runs, table.panels))
 
 
@@ -295,7 +295,7 @@ def _about(table: Table) -> str:
     if table.is_ablation:
         sentences.append("This ablation varies one method's settings.")
     elif not table.mean_over:
-        sentences.append(f"There are {first.n_classes} classes, and the targets are {enumerated(table.targets, 8)}.")
+        sentences.append(f"There are {first.n_classes} classes, and the targets are {join_names(table.targets, 8)}.")
     if table.protocol not in lookup.protocols() and not table.mean_over:
         sentences.append(str(first.protocol_definition.dump().get("description") or ""))
     if all(row.is_control for row in table.measured_rows):

@@ -153,7 +153,7 @@ def report(records: Sequence[Record], planned: Sequence[Planned]) -> Iterator[Te
             table.hidden_columns.append(RANK)
         # Accuracy over all targets' images means little unless one classifier serves them all.
         has_fixed_sources = first.protocol_definition.sources or table.sources
-        if is_brief or not (kind_of(first.kind).IS_TARGET_UNSEEN and has_fixed_sources):
+        if is_brief or not (kind_of(first.kind).is_target_unseen and has_fixed_sources):
             table.hidden_columns.append(OVERALL)
         units = UNITS
         if is_brief:

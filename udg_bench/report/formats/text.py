@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from udg_bench.progress import one_line, work
+from udg_bench.progress import format_tflop, one_line
 from udg_bench.report.published import NOT_STATED
 from udg_bench.report.ranking import headline, main_group
 from udg_bench.report.stats import number
@@ -79,7 +79,7 @@ def field(row: Row, column: str) -> Field:
     if column in TEXT_COLUMNS:
         return Field(one_line(row.backbone if column == BACKBONE else row.init))
     if column == COMPUTE and row.tflop is not None:
-        return Field(work(row.tflop), row.tflop)
+        return Field(format_tflop(row.tflop), row.tflop)
     if column == PARAMS and row.n_parameters:
         return Field(f"{row.n_parameters / 1e6:.3g}M", row.n_parameters)
     if column == MEAN_RANK and row.mean_rank:

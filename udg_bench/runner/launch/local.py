@@ -1,12 +1,7 @@
-"""Running jobs side by side on one machine: on the cores of a CPU, or on several GPUs.
+"""Local workers: processes that run jobs side by side, on the cores of a CPU or on several GPUs.
 
-A helper is a process that runs the same graph on the same cache, whose locks split the jobs. It makes no record:
-the command's own process does, and it also does whatever a helper leaves.
-
-It is no `ProcessPoolExecutor`, which would run the user's script again in each worker, and which kills every worker,
-in the middle of its checkpoint, as soon as one has ended.
-
-Running jobs one after another in this process.
+The command's own process makes the records, and does whatever a worker leaves. `ProcessPoolExecutor` would not do: it
+reruns the user's script in each worker, and kills all workers, even in mid-checkpoint, as soon as one has ended.
 """
 
 import json
@@ -19,105 +14,69 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
 import torch
 
 from udg_bench.engine import signals
-from udg_bench.engine.allocator import keep_freed_memory
 from udg_bench.engine.device import Device
 from udg_bench.errors import UserError
 from udg_bench.progress import Advance, Progress
-from udg_bench.runner.graph import Graph, Job
-from udg_bench.runner.job import run_job
-from udg_bench.runner.ledger import Ledger
-from udg_bench.runner.workspace import ProcessGroup, Workspace
+from udg_bench.runner.graph import Graph
+from udg_bench.runner.launch.worker import Worker
+from udg_bench.runner.workspace import Workspace
 from udg_bench.store.sweeps import Sweep
 
-_POLL = 0.5  # seconds
-
-
-def run_inline(graph: Graph, workspace: Workspace, ledger: Ledger, is_helped: bool = False) -> None:
-    """If it `is_helped` by processes of the same command, waiting for a job is no news."""
-    parts = graph.parts()
-    unshown = [part for part in parts[:-1] if not part[0].cells[0].is_trial]
-    waiting: list[Job] = []  # for another process, which holds them
-    for job in (job for part in parts for job in part):
-        waiting = _unsettled_after_running([*waiting, job], workspace, ledger)
-        _show_ready(unshown, workspace, ledger)
-    if waiting and not is_helped:
-        workspace.progress.note("Another command is running the remaining jobs. Waiting for it.")
-    while waiting:
-        time.sleep(_POLL)
-        waiting = _unsettled_after_running(waiting, workspace, ledger)
-        _show_ready(unshown, workspace, ledger)
-
-
-def _unsettled_after_running(jobs: Sequence[Job], workspace: Workspace, ledger: Ledger) -> list[Job]:
-    for job in jobs:
-        run_job(job, workspace, ledger)
-    return [job for job in jobs if not ledger.is_settled(job)]
-
-
-def _show_ready(parts: list[list[Job]], workspace: Workspace, ledger: Ledger) -> None:
-    """Show the parts of the table that are complete, and take them off the list."""
-    while parts and all(map(ledger.is_settled, parts[0])):
-        cells = [cell for job in parts.pop(0) for cell in job.cells]
-        records = [ledger.records[cell] for cell in cells if cell in ledger.records]
-        if records:
-            workspace.progress.scored(records, [cell.planned for cell in cells])
-
-
-# Ctrl-C reaches every process of a terminal. A helper waits for the command's word instead.
-_PROGRAM = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import {__name__} as helper; helper.main()"
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 60  # for a stopped worker to finish its step and write a checkpoint
+# Ctrl-C must reach only the command, which then stops its workers. Otherwise it could hit one as Python starts.
+_OWN_PROCESS_GROUP: dict[str, Any] = {"process_group": 0}
+if sys.platform == "win32":
+    _OWN_PROCESS_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 
 @contextmanager
-def helping(devices: Sequence[Device], graph: Graph, workspace: Workspace, sweep: Sweep) -> Iterator[None]:
-    """A helper on each device works on the graph meanwhile. At the end, one that is training writes a checkpoint."""
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
-    paths = {"PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path)}
-    command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
+def local_workers(devices: Sequence[Device], graph: Graph, workspace: Workspace, sweep: Sweep) -> Iterator[None]:
+    """Run a worker on each device during the block. At its end, a worker that is training writes a checkpoint."""
+    environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
+    command, pipe = [sys.executable, "-P", "-c", f"import {__name__} as worker; worker.main()"], subprocess.PIPE
     with ExitStack() as stack:
         for device in devices:
-            jobs = [(job, _code(job, workspace)) for job in graph.jobs]
-            work = pickle.dumps((jobs, _on(device, workspace), sweep.name))
-            helper = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | threads | paths)
-            relay = threading.Thread(target=_relay, args=(helper, work, workspace.progress), daemon=True)
+            work = pickle.dumps((Worker.of(graph, workspace, sweep, str(device.where)), os.getpid()))
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, **_OWN_PROCESS_GROUP)
+            relay = threading.Thread(target=_relay, args=(process, work, workspace.progress), daemon=True)
             relay.start()
-            stack.callback(relay.join)
-            stack.callback(helper.terminate)
+            stack.callback(_stop, process, relay)
         yield
 
 
-def _on(device: Device, workspace: Workspace) -> Workspace:
-    """A helper's workspace. Another card may have less memory, so it finds out for itself how a step fits."""
-    savings = workspace.savings if device == workspace.device else {}
-    alone = ProcessGroup(device)
-    return replace(workspace, device=device, processes=alone, progress=Progress(), results=None, savings=savings)
+def _stop(process: "subprocess.Popen[bytes]", relay: threading.Thread) -> None:
+    try:
+        with suppress(OSError):  # it has ended
+            process.send_signal(signals.STOP_REQUEST)
+        relay.join(_GRACE_SECONDS)
+    finally:
+        process.kill()
 
 
-def _code(job: Job, workspace: Workspace) -> list[str]:
-    """The identity of a job's code, which a helper loads again from files that may have been edited since."""
-    return [job.pretrain.address(workspace).code, *(one.first.evaluator.code.cache_key for one in job.scorings)]
-
-
-def _relay(helper: "subprocess.Popen[bytes]", work: bytes, progress: Progress) -> None:
-    """Hand a helper its work, and show its progress as this process's own until it ends."""
-    assert helper.stdin
-    assert helper.stdout
-    with suppress(OSError, EOFError), helper:
-        helper.stdin.write(work)
-        helper.stdin.flush()
-        _show((json.loads(line) for line in helper.stdout if line.endswith(b"\n")), progress, lambda done, remark: None)
-    if helper.wait() not in (0, -signal.SIGTERM) and os.name != "nt":  # there, every end that we cause gives 1
-        progress.warn(f"A helper process ended with status {helper.returncode}. The run carries on without it.")
+def _relay(process: "subprocess.Popen[bytes]", work: bytes, progress: Progress) -> None:
+    """Send a worker its jobs, and show its progress as this process's own until it ends."""
+    assert process.stdin
+    assert process.stdout
+    with suppress(OSError, EOFError), process:
+        process.stdin.write(work)
+        process.stdin.flush()
+        events = (json.loads(line) for line in process.stdout if line.endswith(b"\n"))
+        _show(events, progress, lambda done, remark: None)
+    if process.wait() not in (0, -signal.SIGTERM) and os.name != "nt":  # Windows gives no distinct status for a stop
+        progress.warn(f"A worker process ended with status {process.returncode}. The run continues without it.")
 
 
 def _show(events: Iterator[list[Any]], progress: Progress, advance: Advance) -> None:
-    """Show the events up to the end of the task that is under way. `EOFError` says that the helper has ended."""
+    """Show events until the current task ends. Raise `EOFError` if the worker ends first."""
     for event, *values in events:
         if event == "begin":
             with suppress(InterruptedError), progress.task(*values) as inner:
@@ -136,6 +95,8 @@ def _show(events: Iterator[list[Any]], progress: Progress, advance: Advance) -> 
 
 
 class _Relayed(Progress):
+    """Sends a worker's progress to the command, one JSON line per event."""
+
     def __init__(self, pipe: IO[bytes]) -> None:
         self._pipe = pipe
 
@@ -161,21 +122,20 @@ class _Relayed(Progress):
 
 
 def main() -> None:
-    """A helper. Its work comes on standard input, from the command that started it, and it stops when that ends."""
+    """Run the `Worker` that the command sends on standard input, and stop if the command is killed."""
     pipe = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # a method's own prints must not spoil the events
-    keep_freed_memory()
+    os.dup2(2, 1)  # a method's own prints must not corrupt the events
 
-    def follow_command() -> None:
-        os.read(0, 1)
+    def stop_with(command: psutil.Process) -> None:
+        # It polls, because on Windows a thread that blocks on stdin can hang the import of a Fortran library.
+        with suppress(psutil.Error):
+            while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL_SECONDS)
         signal.raise_signal(signal.SIGTERM)
 
-    # The command meets a UserError, such as a full disk, by itself.
-    with suppress(signals.Stopped, UserError, EOFError):
-        jobs, workspace, sweep = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=follow_command, daemon=True).start()
-        workspace = replace(workspace, progress=_Relayed(pipe))
-        unedited = [job for job, code in jobs if _code(job, workspace) == code]
-        with signals.raising(), workspace.cache.in_use():
-            ledger = Ledger(workspace, Sweep(workspace.cache.root, sweep))
-            run_inline(Graph.of(unedited), workspace, ledger, is_helped=True)
+    # The command runs into a UserError, such as a full disk, by itself.
+    with suppress(signals.Stopped, UserError, EOFError, psutil.Error):
+        worker, command = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=stop_with, args=(psutil.Process(command),), daemon=True).start()
+        with signals.raising():
+            worker.run(_Relayed(pipe), has_peers=True)

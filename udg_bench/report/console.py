@@ -1,4 +1,4 @@
-"""Progress and messages on standard error, and tables on standard output."""
+"""Print progress and messages on standard error, and tables on standard output."""
 
 import itertools
 import sys
@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from udg_bench.progress import RESUMED, Advance, Progress, duration
-from udg_bench.report.run_table import report
+from udg_bench.progress import RESUMED, Advance, Progress, format_duration
+from udg_bench.report.formats.terminal import report
 from udg_bench.store.records import Planned, Record
 
 _LOG_EVERY = 30.0  # seconds between lines, where there is no terminal to redraw
@@ -28,7 +28,7 @@ def _console(stderr: bool, width: int | None = None) -> Console:
 
 
 def print_table(table: Table, wrap: bool = False) -> None:
-    """Without `wrap` the table keeps its width, since a number cut short would be a wrong one."""
+    """Print a table. Without `wrap` it keeps its full width, since a truncated number would be a wrong one."""
     console = _console(False)
     _console(False, console.width if wrap and console.is_terminal else 1000).print(table)
 
@@ -91,7 +91,11 @@ class Terminal(Progress):
             now, last_remark = time.monotonic(), remark
             if remark == RESUMED or paced == began:  # setting up and the first steps say nothing of the speed
                 skipped, paced = done, began if remark == RESUMED else now
-            left = f"{duration((now - paced) * max(total - done, 0) / (done - skipped))} left" if done > skipped else ""
+            left = (
+                f"{format_duration((now - paced) * max(total - done, 0) / (done - skipped))} left"
+                if done > skipped
+                else ""
+            )
             status = ", ".join(filter(None, [f"{done:,}/{total:,}", remark, left]))
             bar.update(task, completed=done, status=status)
             if not self._console.is_terminal and now - logged > _LOG_EVERY:
@@ -108,5 +112,6 @@ class Terminal(Progress):
                     self._bars = self._new_bars()  # started again, it would erase the lines above it
         if not quiet:
             self.note(
-                f"{title}: " + ", ".join(filter(None, [f"done in {duration(time.monotonic() - began)}", last_remark]))
+                f"{title}: "
+                + ", ".join(filter(None, [f"done in {format_duration(time.monotonic() - began)}", last_remark]))
             )

@@ -15,13 +15,14 @@ from matplotlib.ticker import LogLocator
 
 from udg_bench.errors import UserError, listing
 from udg_bench.report.figures import CHARACTER_WIDTH, add_legend, canvas, series_style, wrap
-from udg_bench.report.notes import _FOOTNOTES as FOOTNOTES
+from udg_bench.report.notes import MIXED_CODE, RECONSTRUCTED, SAW_TARGET
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.table import GAIN, Group, Row, Table, TableCell
 
 COLUMN_WIDTH = 3.25  # inches, like the other sizes
 _NAME_WIDTH, _LINE_HEIGHT = 1.4, 0.125  # for the names beside a compute panel
 _MAX_PANELS = 6
+_MARKS = {RECONSTRUCTED: "Reconstructed.", MIXED_CODE: "Mixed code versions.", SAW_TARGET: "Trained on target images."}
 _CONTROL_STYLE: dict[str, Any] = {"color": "black", "linestyle": "--"}
 _DEFAULT_RING: dict[str, Any] = {"marker": "o", "markersize": 9, "fillstyle": "none", "color": "0.3", "linestyle": ""}
 
@@ -87,7 +88,7 @@ def label_charts(table: Table) -> Iterator[Chart]:
             raise UserError(f"plot labels draws accuracies, and the column {column} holds none.")
         for alike in grouped(panels, lambda panel: (panel.evaluator, bool(panel.shots))):
             x_label = "Labels per class and source domain" if alike[0].shots else "Label fraction (%)"
-            chart = Chart(names.table_title, alike[0].how, x_label, f"{table.heading(column)} accuracy (%)")
+            chart = Chart(names.table_title, alike[0].evaluator_title, x_label, f"{table.heading(column)} accuracy (%)")
             for panel in alike:
                 x = panel.shots or 100 * (panel.fraction or 0)
                 for name, row in names.rows(panel.measured):
@@ -199,7 +200,7 @@ def draw(kind: str, charts: Sequence[Chart], out: Path) -> None:
         notes = ["Bars: 95% intervals."] if any(cell.interval for cell in cells) else []
         if any(len(cell.by_seed) == 1 for cell in cells):
             notes.append("Hollow markers: one seed.")
-        notes += [f"{mark} {note}" for mark, note in FOOTNOTES.items() if any(mark in name for name in names)]
+        notes += [f"{mark} {note}" for mark, note in _MARKS.items() if any(mark in name for name in names)]
         add_legend(figure, handles, " ".join(notes))
 
 
@@ -211,7 +212,7 @@ def _draw_series(axes: Axes, chart: Chart, kind: str, styles: dict[str, dict[str
         style = styles[name]
         xs = [x + 2 * shift if kind == "ablation" else x * math.exp(shift) for x, _ in points]
         if chart.joined:
-            axes.plot(xs, [cell.value for _, cell in points], **style | {"marker": ""})
+            axes.plot(xs, [cell.value for _, cell in points], **style, markevery=[])
         for x, (_, cell) in zip(xs, points, strict=True):
             fill = "white" if len(cell.by_seed) == 1 else style["color"]
             axes.plot(x, cell.value, **style, markerfacecolor=fill, markeredgewidth=0.7, zorder=3)

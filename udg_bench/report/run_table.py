@@ -1,1 +1,0 @@
-from udg_bench.report.formats.terminal import report as report

@@ -9,7 +9,6 @@ import pytest
 import timm
 import torch
 from helpers import ALL_METHODS, AUTOENCODERS, ONE_CELL, refused
-
 from udg_bench.runner.preflight import TimeEstimate
 
 RUN = ("run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--device=cpu")

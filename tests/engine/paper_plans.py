@@ -13,13 +13,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from helpers import ACCUMULATING
+from udg_bench.runner.memory import Fitter, TooLargeError
 
 from udg_bench.data.augment import View
 from udg_bench.data.sampler import Sources
 from udg_bench.progress import Progress
 from udg_bench.runner import checks as validate
 from udg_bench.runner import plan
-from udg_bench.runner.memory import Fitter, TooLargeError
 from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.trial import Equivalence
 

@@ -25,7 +25,12 @@ CASES = {
     "optimizer-lars": {"method": "byol", "overrides": {"optimizer.name": "lars", "optimizer.lr": 1.0}},
     "optimizer-heads-first": {"method": "mae", "overrides": GENTLE},
     "conv-stem": {"method": "mae", "backbone": "vitc_w32_d1_h2_p8"},
-    "resnet-sgd": {"method": "moco-v2", "backbone": "resnet10t", "overrides": {"optimizer.name": "sgd"}},
+    "resnet-sgd": {
+        "method": "moco-v2",
+        "backbone": "resnet10t",
+        "overrides": {"optimizer.name": "sgd", "linear.min_std": 0},
+    },
+    "resnet-probe": {"method": "no-pretrain", "backbone": "resnet10t"},  # some features are below `linear.min_std`
 }
 
 

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-
 from udg_bench.runner.preflight import TimeEstimate
 
 SMALL = ["--preset=resnet18", "--protocol=folder-cross", "--device=cpu", "--targets=art", "--fractions=9"]

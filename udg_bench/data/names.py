@@ -40,7 +40,7 @@ def look_alikes(spellings: Iterable[str]) -> Iterator[tuple[str, str]]:
 
     Names with different numbers or signs are distinct. So are those with different initials, such as male and female.
     """
-    groups = defaultdict(dict[str, list[str]])
+    groups: dict[tuple[str, ...], dict[str, list[str]]] = defaultdict(dict)
     for spelling in spellings:
         unaccented = "".join(c for c in unicodedata.normalize("NFKD", spelling) if not unicodedata.combining(c))
         words = [word.casefold() for word in _WORDS.findall(unaccented)]

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from lightly.loss import NTXentLoss
 from lightly.models.modules.heads import SimCLRProjectionHead
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from udg_bench.config.schema import NonNegative, OpenUnitInterval, Positive, Wid
 from udg_bench.data.augment import View
 from udg_bench.methods.base import Batch, LoopMethod
 from udg_bench.methods.views import moco_views
+from udg_bench.nn.contrastive import nt_xent
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class SimCLRV2(LoopMethod):
     def build(self) -> None:
         width, config = self.encoder.width, self.config
         self.projector = SimCLRProjectionHead(width, config.hidden_width or width, config.output_width, num_layers=3)
-        self.nt_xent = NTXentLoss(config.temperature)
 
     def views(self) -> Sequence[View]:
         return moco_views(self.config.min_crop, self.config.colour)
@@ -42,5 +41,4 @@ class SimCLRV2(LoopMethod):
     def loss(self, batch: Batch) -> Tensor:
         z1, z2 = (batch.gather(self.projector(self.encoder(view)).float()) for view in batch.views)  # (B, output)
         with torch.autocast(z1.device.type, enabled=False):
-            loss: Tensor = self.nt_xent(z1, z2)
-        return loss
+            return nt_xent(z1, z2, self.config.temperature)

@@ -7,8 +7,6 @@ import warnings
 
 import numpy as np
 import torch
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -167,6 +165,9 @@ class Prototypes(nn.Module):
         self.register_buffer("assignments", torch.zeros(len(domain_sizes), max(domain_sizes), dtype=torch.long))
 
     def fit(self, domain: int, embeddings: Tensor, mean_temperature: float, seed: int) -> None:
+        from sklearn.cluster import KMeans  # slow to import
+        from sklearn.exceptions import ConvergenceWarning
+
         points, count = unit(embeddings).cpu().double().numpy(), self.centres.shape[1]
         if not np.isfinite(points).all():
             raise DivergedError("the projections to cluster are not finite; try a lower learning rate")

@@ -273,7 +273,7 @@ def _likely_typos(rows_of: dict[str, list[Row]], column: str) -> Iterator[tuple[
     A mistyped domain would put target images in a source, so any pair counts. Real classes are often alike, such as
     horse and house, so one of them must also be rare, be in one domain only, or differ only in punctuation.
     """
-    by_name = defaultdict(list)
+    by_name: dict[str, list[Row]] = defaultdict(list)
     for spelling, rows in rows_of.items():
         by_name[canonical_value(spelling)] += rows
     one_spelling = {canonical_value(spelling): spelling for spelling in rows_of}

@@ -42,9 +42,7 @@ class LinearProbe(Evaluator):
     @dataclass(frozen=True)
     class Config:
         c: Positive = 0.1  # inverse strength of the L2 penalty
-        min_std: UnitInterval = (
-            _MIN_STD  # floor of the features' standard deviations, relative to their RMS
-        )
+        min_std: UnitInterval = _MIN_STD  # floor of the features' standard deviations, relative to their RMS
 
     @classmethod
     def version_for(cls, n_classes: int, is_vit: bool) -> int:

@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import signal
 import sys
 import threading
@@ -8,6 +9,9 @@ from functools import wraps
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+
+# With AVX2's kernels a CPU trains in float32 by default, so every x86 machine tests the same thing.
+os.environ.update({"ATEN_CPU_CAPABILITY": "avx2"} if platform.machine() in ("x86_64", "AMD64") else {})
 
 import pytest
 from click.testing import CliRunner

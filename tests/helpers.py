@@ -24,7 +24,7 @@ AUTOENCODERS = [name for name in ALL_METHODS if lookup.Plugins().methods[name].t
 ACCUMULATING = ["brad", "cyclemae", "dimae", "diul", "mae", "moco-v2"]  # on a ViT, at `paper`
 ONE_CELL = ("--targets=neon", "--fractions=5")
 _REPLACED = ("--method", "--protocol", "--preset", "--device", "--targets", "--fractions", "--seeds", "--evaluator")
-CPU = Device.choose("cpu")
+CPU = Device(torch.device("cpu"))
 
 
 def make_method(
@@ -66,6 +66,14 @@ def outputs_of(module):
     seen = []
     module.register_forward_hook(lambda _, __, output: seen.append(output.detach().double().numpy()))
     return seen
+
+
+def logistic_regression(c, **options):
+    """scikit-learn's classifier, whose parameter `C` became `alpha` in version 1.10."""
+    from sklearn.linear_model import LogisticRegression
+
+    model = LogisticRegression(**options)
+    return model.set_params(**{"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c})
 
 
 def png_bytes(seed, size=12):

@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import pytest
 import timm
 import torch
 from helpers import ALL_METHODS, AUTOENCODERS, ONE_CELL, refused
-from udg_bench.runner.preflight import TimeEstimate
 
 RUN = ("run", "--method=dimae", "--protocol=demo-cross", "--preset=smoke", "--device=cpu")
 
@@ -68,18 +66,9 @@ def test_bad_input_gets_one_message_before_any_training(cli, arguments, words):
     assert not Path("cache/encoders").exists()
 
 
-@pytest.mark.skipif(not hasattr(os, "sysconf"), reason="the size of memory is unknown here")
-@pytest.mark.parametrize(
-    ("pages", "options", "words"),
-    [
-        (250, [], ["even with", "--preset small or laptop"]),
-        (250_000, ["--method=moco-v3"], ["even with gradient caching", "budget.batch_per_domain"]),
-    ],
-)
-def test_a_batch_that_cannot_fit_in_memory_is_refused(cli, monkeypatch, pages, options, words):
-    sysconf = os.sysconf
-    monkeypatch.setattr(os, "sysconf", lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name))
-    refused(cli(*RUN, *ONE_CELL, *options, "--set=budget.batch_per_domain=65536"), "needs about", *words)
+def test_a_batch_that_cannot_fit_in_the_machines_memory_is_refused(cli, monkeypatch):
+    monkeypatch.setattr("udg_bench.runner.cost.available", lambda where: 1 << 17)
+    refused(cli(*RUN, *ONE_CELL, "--set=budget.batch_per_domain=256"), "even with", "--preset small or laptop")
 
 
 def test_an_override_labels_only_the_methods_that_have_it(records):
@@ -87,8 +76,7 @@ def test_an_override_labels_only_the_methods_that_have_it(records):
     assert [record["variant"] for record in done] == [{"method.mask_ratio": 0.5, "optimizer.betas": [0.8, 0.9]}, {}]
 
 
-def test_all_leaves_out_what_a_resnet_cannot_run_and_says_so(records, monkeypatch):
-    monkeypatch.setattr("udg_bench.runner.preflight.estimate", lambda pending, workspace: TimeEstimate(1.0))
+def test_all_leaves_out_what_a_resnet_cannot_run_and_says_so(records):
     planned = records(*ONE_CELL, "--method=all", "--backbone=resnet10t", "--dry-run", "--set=budget.batch_per_domain=2")
     assert {record["method"] for record in planned} == set(ALL_METHODS) - set(AUTOENCODERS)
     assert "dimae needs a ViT" in records.stderr

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import as_parquet, as_zip, png_bytes, refused, served, write
+from helpers import as_parquet, as_zip, logistic_regression, png_bytes, refused, served, write
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -161,7 +160,7 @@ def test_the_real_lists_counts_and_overall_and_avg_computed_apart(cli, records, 
     features = {
         key: encoder.embed(torch.tensor(images).permute(0, 3, 1, 2)).double().numpy() for key, images in pixels.items()
     }
-    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, solver="newton-cholesky", tol=1e-8))
+    probe = make_pipeline(StandardScaler(), logistic_regression(0.1, solver="newton-cholesky", tol=1e-8))
     probe.fit(np.vstack([features[d, "train"] for d in SOURCES]), np.hstack([classes[d, "train"] for d in SOURCES]))
     expected = []
     for splits in (("train", "test"), ("test",)):

@@ -3,10 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, make_method
+from helpers import CPU, logistic_regression, make_method
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
-from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -34,9 +33,7 @@ def probabilities(model, features):
 
 
 def scikit_learns_probe(features, labels, c):
-    model = LogisticRegression(solver="newton-cg", tol=1e-9)
-    model.set_params(**{"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c})
-    return make_pipeline(StandardScaler(), model).fit(features, labels)
+    return make_pipeline(StandardScaler(), logistic_regression(c, solver="newton-cg", tol=1e-9)).fit(features, labels)
 
 
 def fitted(name, features, labels, **settings):

@@ -42,7 +42,7 @@ def measure(case, data, cache):
     options = {**CASES[case], "overrides": SIZES | CASES[case].get("overrides", {})}
     table = udg_bench.run(
         protocol="folder-cross", preset="smoke", device="cpu", targets="photo", fractions=9, data=data, cache=cache,
-        quiet=True, **options,
+        precision="float32", quiet=True, **options,
     )  # fmt: skip
     (record,) = table.to_dict("records")
     lines = [line for log in Path(cache).glob("logs/*/*/metrics.jsonl") for line in log.read_text().splitlines()]

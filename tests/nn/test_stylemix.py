@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from udg_bench.errors import UserError
-from udg_bench.nn.stylemix import mix, mix_amplitudes, other_domain_weights, random_style_mix
+from udg_bench.nn.stylemix import mix, mix_amplitudes, other_domain_weights, style_mix
 
 
 def literal_style_mix(images, lam, mu):
@@ -42,11 +42,11 @@ def test_the_public_function_gives_dimaes_view():
     method.prepare = lambda batch: None
     batch = method.batch(sources, 0)
     before = batch.views[0].clone()
-    assert torch.equal(random_style_mix(batch.views[0], 3, batch.rand, max_lambda=0.7), expected)
+    assert torch.equal(style_mix(batch.views[0], 3, batch.rand, max_lambda=0.7), expected)
     assert torch.equal(batch.views[0], before)
     for n_domains, max_lambda in ((1, 1), (4, 1), (3, 2)):
         with pytest.raises(UserError, match="style_mix needs"):
-            random_style_mix(before, n_domains, batch.rand, max_lambda)
+            style_mix(before, n_domains, batch.rand, max_lambda)
 
 
 def test_mu_is_flat_dirichlet_over_the_other_domains():

@@ -46,9 +46,7 @@ def test_domainnets_ablations_are_pacss_on_the_papers_domains(table):
     )
 
 
-def test_at_the_paper_preset_ablations_take_vit_tiny_and_100_epochs(records, monkeypatch):
-    monkeypatch.setattr("udg_bench.runner.preflight._step_seconds", lambda *arguments: 1.0)
-    monkeypatch.setattr("udg_bench.runner.memory.Fitter._need", lambda *arguments: 0)
+def test_at_the_paper_preset_ablations_take_vit_tiny_and_100_epochs(records):
     planned = records(
         "--protocol=pacs-ablation-mixing", "--preset=paper", "--init=scratch", "--targets=photo", "--dry-run"
     )

@@ -11,7 +11,7 @@ from udg_bench.config.schema import defaults
 from udg_bench.config.settings import Backbone, Labels, Optimizer, Settings
 from udg_bench.config.versions import MACHINERY
 from udg_bench.evaluation.evaluators import EVALUATORS
-from udg_bench.hashing import source_digest
+from udg_bench.hashing import digest, source_digest
 from udg_bench.methods.mae import MAE
 from udg_bench.progress import Progress
 from udg_bench.runner import rows as resolve
@@ -129,3 +129,14 @@ def test_a_graph_travels_without_classes_or_weights_and_keeps_its_keys(tiny):
     assert b"torch" not in message
     assert keys(pickle.loads(message)) == before
     assert len(before) == 2 * 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("backbone", "fractions", "is_reused"),
+    [("vit_w32_d1_h2_p8", 100, True), ("vit_w32_d1_h2_p8", 9, False), ("test_resnet", 100, False)],
+)
+def test_probes_that_the_floor_can_move_do_not_share_a_key_with_those_from_before_it(
+    run_tiny, backbone, fractions, is_reused
+):
+    (record,) = run_tiny(backbone=backbone, fractions=fractions)
+    assert (record["evaluation"]["code_sha256"] == digest("")) == is_reused

@@ -1,17 +1,26 @@
 import json
 import os
+import pickle
+import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
-from helpers import refused
+from helpers import Told, refused
 from processes import SMALL, Forked, finish, logs, marks, outcomes, small_folder, wait_for
 
 import udg_bench
+from udg_bench.runner.launch.worker import Worker
+from udg_bench.runner.plan import make_plan, open_workspace
+from udg_bench.runner.spec import RunSpec
 from udg_bench.store.cache import Cache
+from udg_bench.store.sweeps import Sweep
 
-# The command's own process waits in its first job until a helper has begun one.
+# The command's own process waits in its first job until a worker has begun one.
 SHARED = """
 import os, time, pathlib, udg_bench
 
@@ -36,14 +45,14 @@ def images(isolated):
     Path("shared.py").write_text(SHARED)
 
 
-def helper_of():
+def worker_of():
     processes = {int(path.name.partition("-")[2]): int(path.read_text()) for path in Path().glob("process-*")}
     return next(process for process, parent in processes.items() if parent in processes)
 
 
 def test_two_jobs_at_once_give_the_records_of_one_at_a_time():
     out, err = finish(Forked(*RUN, "--set=budget.steps=7", "--jobs=2"))
-    assert helper_of()
+    assert worker_of()
     assert marks("start", "pretrain") == [0, 0, 0]
     assert "for each of 2 jobs at once" in err
     assert "Warning" not in err
@@ -54,7 +63,7 @@ def test_two_jobs_at_once_give_the_records_of_one_at_a_time():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_helper_stops_with_the_command_and_leaves_a_checkpoint(number):
+def test_a_worker_stops_with_the_command_and_leaves_a_checkpoint(number):
     process = Forked(*RUN, "--set=budget.steps=100000", "--jobs=2")
     wait_for(lambda: sum("loss" in log[-1] for log in logs() if log) == 2, process)
     process.send_signal(number)
@@ -63,19 +72,38 @@ def test_a_helper_stops_with_the_command_and_leaves_a_checkpoint(number):
     assert len(marks("checkpoint")) == (2 if number == signal.SIGINT else 1)
 
 
-def test_the_command_does_what_a_killed_helper_left():
+def test_ctrl_c_in_the_terminal_while_a_worker_starts_prints_no_error():
+    command = [sys.executable, "-m", "udg_bench", *RUN, "--set=budget.steps=100000", "--jobs=2"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0)
+    wait_for(lambda: any("worker" in " ".join(c.cmdline()) for c in psutil.Process(process.pid).children()), process)
+    os.killpg(process.pid, signal.SIGINT)
+    _, err = finish(process, 130)
+    assert not re.search("Fatal|Traceback|Warning", err), err
+
+
+def test_a_worker_skips_a_job_whose_code_was_edited_after_planning(on_tiny):
+    spec = RunSpec.of(methods="shared", plugins="shared.py", fractions=9, **on_tiny)
+    plan = make_plan(spec, open_workspace(spec, Told()))
+    sent = pickle.dumps(Worker.of(plan.graph, plan.workspace, Sweep(Cache().root, "sweep"), "cpu"))
+    Path("shared.py").write_text(SHARED.replace("[:, 0]", "[:, 1]"))
+    told = Told()
+    assert not pickle.loads(sent).run(told)
+    assert "edited after the run was planned" in told.lines[0]
+    assert not Path("cache/encoders").exists()
+
+
+def test_the_command_does_what_a_killed_worker_left():
     process = Forked(*RUN, "--set=budget.steps=150", "--jobs=2")
     wait_for(lambda: sum("loss" in log[-1] for log in logs() if log) == 2, process)
-    os.kill(helper_of(), signal.SIGKILL)
+    os.kill(worker_of(), signal.SIGKILL)
     out, err = finish(process)
     assert len(json.loads(out)) == 6
-    assert "helper process ended with status -9" in err
+    assert "worker process ended with status -9" in err
 
 
 def test_only_long_runs_of_small_steps_go_side_by_side(cli, monkeypatch):
-    monkeypatch.setattr("udg_bench.runner.preflight.check_fits", lambda *arguments: {})
-    monkeypatch.setattr("udg_bench.runner.preflight._time_here", lambda *arguments: "")
-    monkeypatch.setattr("udg_bench.runner.launch.cores.available", lambda where: 16 << 30)
+    monkeypatch.setattr("udg_bench.runner.launch.available", lambda where: 16 << 30)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     threads = torch.get_num_threads()
 
     def device(*options):
@@ -90,6 +118,8 @@ def test_only_long_runs_of_small_steps_go_side_by_side(cli, monkeypatch):
         assert device(long, "--seeds=0,1") == "1 thread for each of 4 jobs at once"  # memory holds no more
         for options in ([], [long, "--jobs=1"], [long, "--targets=art"], [long, "--set=backbone.image_size=224"]):
             assert device(*options) == "6 threads"
+        monkeypatch.setattr("joblib.cpu_count", lambda: 2)  # a container's quota
+        assert device(long) == "1 thread for each of 2 jobs at once"
     finally:
         torch.set_num_threads(threads)
 

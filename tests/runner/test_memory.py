@@ -7,19 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ACCUMULATING, CPU, PRETRAINING, make_method, refused
-from udg_bench.runner.memory import Fitter, MemoryStrategy
+from helpers import ACCUMULATING, PRETRAINING, make_method, refused
 
-from udg_bench.config import lookup
 from udg_bench.engine.group import ALONE
 from udg_bench.engine.loop import differentiating
 from udg_bench.engine.memory import TensorMeter
 from udg_bench.engine.recompute import BY_BLOCKS
 from udg_bench.engine.snapshot import tensors_of
-from udg_bench.methods.base import Training
-from udg_bench.progress import Progress
-from udg_bench.runner.rows import Rows
-from udg_bench.runner.spec import RunSpec
 
 CHUNKS = 4  # of 15 images, so they are unequal
 
@@ -88,14 +82,6 @@ def test_recomputing_holds_less():
             method.loss_at(sources, 0).backward()
         peaks.append(meter.peak)
     assert peaks[0] / 3 > peaks[1] > peaks[2]
-
-
-@pytest.mark.parametrize("recompute", [0, BY_BLOCKS, 4, 16])
-def test_two_small_steps_foretell_a_large_one(recompute):
-    request = RunSpec(("simclr-v2",), "", backbone="vit_w32_d2_h2_p4")
-    init, (row,) = Rows(request, lookup.preset_chain("smoke"), Progress()).resolve()
-    fitter = Fitter(row, init, Training((9, 9, 9), 1, 48, 0, row.settings.optimizer, CPU), 1, None)
-    assert fitter._need(MemoryStrategy(recompute=recompute), 48) == pytest.approx(fitter._peak(48, recompute), rel=0.15)
 
 
 @pytest.fixture

@@ -1,15 +1,12 @@
 import json
 
 import pytest
-from udg_bench.runner.preflight import TimeEstimate
 
 SMALL = ["--preset=resnet18", "--protocol=folder-cross", "--device=cpu", "--targets=art", "--fractions=9"]
 
 
 @pytest.mark.parametrize(("sources", "batch"), [("ink,neon,photo", 255), ("ink,neon", 256)])
-def test_the_batch_is_256_in_all_however_many_sources_share_it(cli, tiny, monkeypatch, sources, batch):
-    monkeypatch.setattr("udg_bench.runner.preflight.check_fits", lambda *arguments: {})
-    monkeypatch.setattr("udg_bench.runner.preflight.estimate", lambda *arguments: TimeEstimate(1.0))
+def test_the_batch_is_256_in_all_however_many_sources_share_it(cli, tiny, sources, batch):
     result = cli("run", *SMALL, f"--data={tiny}", f"--sources={sources}", "--method=moco-v2,erm", "--dry-run", "--json")
     cells = json.loads(result.stdout)
     assert f"steps of {batch} images each" in result.stderr

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ALL_METHODS, ONE_CELL, PRETRAINING, png_bytes
+from helpers import ALL_METHODS, ONE_CELL, PRETRAINING, logistic_regression, png_bytes
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import udg_bench
@@ -215,7 +214,7 @@ def test_the_score_equals_scikit_learns_on_the_encoders_own_features(records, de
 
     x, y = features(lambda s: s.domain != "neon" and s.split == "train")
     scaler = StandardScaler().fit(x)
-    model = LogisticRegression(C=0.1, tol=1e-9, max_iter=5000).fit(scaler.transform(x), y)
+    model = logistic_regression(0.1, tol=1e-9, max_iter=5000).fit(scaler.transform(x), y)
     for key, keep in (
         ("accuracy", lambda s: s.domain == "neon"),
         ("source_val_accuracy", lambda s: s.domain != "neon" and s.split == "val"),

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from helpers import refused
 from PIL import Image
-from udg_bench.runner.ledger import JobTracker
 
 import udg_bench
 from udg_bench.progress import Progress
@@ -21,7 +20,7 @@ from udg_bench.report.formats import FORMATS
 from udg_bench.report.row_identity import Result
 from udg_bench.runner.checkpoint import CacheCheckpointer
 from udg_bench.runner.graph import Graph
-from udg_bench.runner.launch.local import run_inline
+from udg_bench.runner.launch.worker import Worker
 from udg_bench.runner.plan import open_workspace
 from udg_bench.runner.run import plan_run, run_spec
 from udg_bench.runner.spec import RunSpec
@@ -214,7 +213,7 @@ def test_workers_share_the_trials_and_one_that_is_killed_decides_nothing(tiny, m
         sizes.append(len(graph.jobs))
         for number, job in enumerate(graph.jobs):
             if number not in killed:
-                run_inline(pickle.loads(pickle.dumps(Graph.of([job]))), workspace, JobTracker(workspace, sweep))
+                pickle.loads(pickle.dumps(Worker.of(Graph.of([job]), workspace, sweep, "cpu"))).run(Progress())
 
     monkeypatch.setattr("udg_bench.runner.launch.slurm.run_array", run_array)
     monkeypatch.setattr("shutil.which", lambda name: name)

@@ -17,7 +17,7 @@ from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 from udg_bench.store.checkpoints import read_checkpoint
 from udg_bench.store.records import pack, with_defaults
-from udg_bench.store.results import read_record
+from udg_bench.store.results import find_record, read_packed, read_record, write_packed
 from udg_bench.weights.seen import Seen
 
 V1 = Path(__file__).parents[1] / "stored" / "v1"
@@ -123,3 +123,41 @@ def test_a_record_with_large_details_opens():
     stored["pretraining"]["details"] = {"all": "x" * 1_200_000}
     Path("record.json").write_text(json.dumps(stored), encoding="utf-16")
     assert read_record(Path("record.json")).dump() == stored
+
+
+def test_a_version_1_classifier_gives_the_probabilities_that_it_gave():
+    model, expected = udg_bench.load_classifier(V1 / "classifier"), json.loads((V1 / "probabilities.json").read_text())
+    (found,) = model.predict_proba(torch.linspace(0, 1, 3 * 16 * 16).view(1, 3, 16, 16)).tolist()
+    assert dict(zip(model.classes, found, strict=True)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_version_1_packed_records_open_whole():
+    plain = [read_record(V1 / name) for name in ("record.json", "tuned-record.json", "cache-record.json")]
+    assert [record.dump() for record in read_packed(V1 / "packed.jsonl")] == [record.dump() for record in plain]
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda lines: lines[:-1], "should hold 3 records, but has 2"),
+        (lambda lines: [*lines[:-1], lines[-1][:50]], "Line 4"),
+        (lambda lines: lines[1:], "header line is missing"),
+        (lambda lines: [*lines[:-1], lines[1]], "a record twice"),
+        (lambda lines: ['{"schema_version": 2}'], "Upgrade"),
+    ],
+)
+def test_a_damaged_packed_file_gives_no_record(damage, words):
+    Path("row.jsonl").write_text("\n".join(damage((V1 / "packed.jsonl").read_text().splitlines())))
+    with pytest.raises(udg_bench.UserError, match=words):
+        read_packed(Path("row.jsonl"))
+
+
+def test_a_packed_record_is_found_by_its_id_however_its_file_was_saved(cli, run_tiny, tiny):
+    (record,) = run_tiny("mae", results="live")
+    write_packed(Path("results/runs/row.jsonl"), [find_record(record["id"], "live")])
+    text = Path("results/runs/row.jsonl").read_text()
+    Path("results/runs/row.jsonl").write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
+    assert cli("export", record["id"][:6], "--out=exported").exit_code == 0
+    assert udg_bench.load_encoder("exported").sha256() == record["encoder_sha256"]
+    assert "It agrees" in cli("rerun", record["id"][:6], f"--data={tiny}").stdout
+    refused(cli("predictions", "abcdef", "--out=x.csv"), "No record in results")

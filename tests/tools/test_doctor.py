@@ -15,7 +15,6 @@ QUICK = ["doctor", "--method=moco-v2", "--preset=smoke", "--device=cpu"]
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
     monkeypatch.setattr(doctor, "_SECONDS", 0)
-    monkeypatch.setattr("udg_bench.runner.preflight._TRIAL_SECONDS", 0)
 
 
 def test_it_needs_no_data_and_gives_the_time_of_pacs_cross(cli, monkeypatch):

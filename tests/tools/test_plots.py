@@ -1,10 +1,12 @@
 import shutil
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import refused
+from matplotlib.figure import Figure
 from PIL import Image
 
 from udg_bench.nn.patches import patchify, unpatchify
@@ -12,6 +14,15 @@ from udg_bench.report import figures
 from udg_bench.tools import plot as plotting
 
 SMOKE = ("--protocol=demo-cross", "--preset=smoke", "--device=cpu", "--targets=neon")
+TWO_TERMS = """
+import udg_bench
+
+@udg_bench.register_method("two")
+class Two(udg_bench.LoopMethod):
+    def loss(self, batch):
+        features = self.encoder(batch.views[0])
+        return {"first": features[:, 0].square().mean(), "second": features[:, 1].abs().mean()}
+"""
 
 
 @pytest.fixture
@@ -72,3 +83,27 @@ def test_figures_that_a_method_cannot_give_are_refused(cli):
 def test_unpatchify_undoes_patchify():
     images = torch.rand(2, 3, 12, 12)
     assert torch.equal(unpatchify(patchify(images, 4), 4), images)
+
+
+def test_tsne_shows_the_target_beside_the_sources(cli, drawn):
+    assert cli("plot", "tsne", *SMOKE).exit_code == 0
+    assert set(drawn[0][1]["domain"]) == {"poster", "pencil", "mosaic", "neon (target)"}
+
+
+def test_curves_shows_a_methods_named_terms_which_add_up_to_its_loss(cli, drawn):
+    Path("two.py").write_text(TWO_TERMS)
+    assert cli("plot", "curves", *SMOKE, "--method=two", "--plugin=two.py").exit_code == 0
+    curves = {name: np.array(list(runs["without neon, seed 0"].values())) for name, runs in drawn[0][0].items()}
+    assert list(curves) == ["two: loss", "two: loss/first", "two: loss/second"]
+    assert curves["two: loss"] == pytest.approx(curves["two: loss/first"] + curves["two: loss/second"], abs=1e-4)
+
+
+def test_panel_titles_with_settings_do_not_overprint(cli, monkeypatch):
+    saved, savefig = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda own, *args, **kw: saved.append(own) or savefig(own, *args, **kw))
+    options = ["--method=mae,dimae,cyclemae", "--set=mask_ratio=0.5", "--set=optimizer.weight_decay=0.01"]
+    assert cli("plot", "curves", *SMOKE, *options).exit_code == 0
+    saved[0].draw_without_rendering()
+    boxes = [axes.title.get_window_extent() for axes in saved[0].axes if axes.get_title()]
+    assert len(boxes) >= 3
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))

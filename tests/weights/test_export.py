@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ONE_CELL, png_bytes, refused
+from helpers import ONE_CELL, logistic_regression, png_bytes, refused
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -29,7 +28,7 @@ def test_export_then_timm_alone_gives_the_reported_number(cli, records, demo_dat
                 s.label for s in samples
             ]
 
-    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-9, max_iter=5000))
+    probe = make_pipeline(StandardScaler(), logistic_regression(0.1, tol=1e-9, max_iter=5000))
     probe.fit(*features([s for s in demo_data.samples if s.domain != "neon" and s.split == "train"]))
     assert (
         round(375 * probe.score(*features([s for s in demo_data.samples if s.domain == "neon"]))) == record["correct"]

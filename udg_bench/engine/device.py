@@ -3,16 +3,20 @@
 import os
 import platform
 import random
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from udg_bench.data.sampler import send
 from udg_bench.engine import driver
@@ -40,7 +44,7 @@ class Device:
         if name not in ("auto", "cpu", "mps") and (kind != "cuda" or not (index or "0").isdecimal()):
             raise UserError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
         if name == "cpu":
-            return Device(torch.device("cpu"))
+            return Device(torch.device("cpu"), _cpu_precision())
         if name == "mps":
             return _apple()
         if index and launched_size() > 1:
@@ -48,7 +52,7 @@ class Device:
         number = int(index or _own_gpu())
         problem = driver.obstacle(number)
         if name == "auto" and (problem or not torch.cuda.is_available()):
-            return Device(torch.device("cpu"), caveat=problem and f"{problem} This run takes the CPU.")
+            return Device(torch.device("cpu"), _cpu_precision(), problem and f"{problem} This run takes the CPU.")
         if problem or number >= torch.cuda.device_count():
             seen = f"torch sees {torch.cuda.device_count()} CUDA devices."
             if launched_size() > 1:
@@ -107,6 +111,9 @@ class Device:
         return {"device": self.where.type, "name": name, "threads": torch.get_num_threads()}
 
 
+CPU = Device(torch.device("cpu"))  # in float32, whatever the processor
+
+
 def _own_gpu() -> int:
     """Return this rank's GPU index. NCCL needs each process to see all the GPUs of its node."""
     return int(os.environ["LOCAL_RANK"]) if launched_size() > 1 else 0
@@ -117,6 +124,15 @@ def _half_precision(capability: tuple[int, int]) -> str:
     return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "float32"
 
 
+def _uses_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.backends.mkldnn.is_available())
+
+
+def _cpu_precision() -> str:
+    """Return bf16 if the CPU has instructions for it. Nothing is timed, so a machine always chooses alike."""
+    return "bf16" if _uses_avx512() and torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
 def _apple() -> Device:
     if not torch.backends.mps.is_available():
         raise UserError("Cannot use the device 'mps': it needs a Mac with Apple silicon and a torch built for it.")
@@ -125,6 +141,7 @@ def _apple() -> Device:
     return Device(torch.device("mps"))
 
 
+@cache
 def _processor() -> str:
     """Name the CPU and its kernels, which decide a result's last bits. A VM's model name alone is too vague."""
     info = Path("/proc/cpuinfo")
@@ -132,6 +149,21 @@ def _processor() -> str:
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     name = names[0] if names else platform.processor() or platform.machine()
     return f"{name} with {torch.backends.cpu.get_cpu_capability()} kernels"
+
+
+class _OneDNNLinear(TorchFunctionMode):
+    """Runs plain float32 linear layers in oneDNN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and args[0].dtype == torch.float32 and args[0].ndim >= args[1].ndim == 2:
+            return F.linear(args[0].to_mkldnn(), *args[1:]).to_dense()
+        return func(*args, **(kwargs or {}))
+
+
+def fastest_inference(where: torch.device) -> AbstractContextManager[Any]:
+    """Avoid MKL on AMD CPUs with AVX-512, where it multiplies matrices at AVX2's speed, less than half of oneDNN's."""
+    is_amd = where.type == "cpu" and re.search(r"\bAMD\b|AuthenticAMD", _processor())
+    return _OneDNNLinear() if is_amd and _uses_avx512() and torch.backends.mkl.is_available() else nullcontext()
 
 
 @contextmanager

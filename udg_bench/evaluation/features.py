@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from udg_bench.data.pixels import ImageRows, Pixels
-from udg_bench.engine.device import repeatable
+from udg_bench.engine.device import fastest_inference, repeatable
 from udg_bench.errors import DivergedError
 from udg_bench.nn.encoder import Encoder
 from udg_bench.nn.last_block import class_token_only
@@ -17,13 +17,12 @@ _PIXELS_PER_BATCH = {"cpu": 8 * 224 * 224, "mps": 64 * 224 * 224, "cuda": 128 * 
 
 def extract(encoder: Encoder, images: Pixels | ImageRows, advance: Advance = lambda done, remark: None) -> Features:
     """Return the features (N, width) of uncropped images at the encoder's input size."""
-    batch = max(1, _PIXELS_PER_BATCH.get(encoder.mean.device.type, 0) // encoder.image_size**2)
+    where = encoder.mean.device
+    batch = max(1, _PIXELS_PER_BATCH.get(where.type, 0) // encoder.image_size**2)
     features = np.empty((len(images), encoder.width), np.float32)
     for start in range(0, len(images), batch):
         chunk = torch.from_numpy(np.array(images[start : start + batch]))
-        if not encoder.is_vit:
-            chunk = chunk.contiguous(memory_format=torch.channels_last)  # convolutions are faster in it
-        with repeatable(encoder.mean.device), class_token_only(encoder):
+        with repeatable(where), fastest_inference(where), class_token_only(encoder):
             features[start : start + batch] = encoder.embed(chunk).cpu().numpy()
         advance(start + len(chunk), "")
     if not np.isfinite(features).all():

@@ -170,6 +170,8 @@ class Encoder(nn.Module):
                 f"{self.spec.name} is built for one image size, {self.image_size}, and cannot take views of "
                 f"{images.shape[2]} x {images.shape[3]}. Choose a plain ViT or a convolutional network."
             )
+        if not self.is_vit:
+            images = images.contiguous(memory_format=torch.channels_last)  # convolutions are faster in it
         if is_native_size or not self.is_vit:
             features: Tensor = backbone(images)
             return features

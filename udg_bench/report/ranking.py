@@ -155,7 +155,8 @@ def headline(table: Table, panel: Panel) -> list[str]:
     if GAIN in leader.row.cells:
         gain = leader.row.cells[GAIN].estimate
     if not gain:
-        return [lead, "Its gain is unknown without a matching no-pretrain run."]
+        missing = "erm" if panel.evaluator == "finetune" else "no-pretrain"
+        return [lead, f"Its gain is unknown without a matching {missing} run."]
     control_name = control.name.replace("No pretraining", "no pretraining") if control else "no pretraining"
     if control and float(number(gain.seeds.mean)) < 0:  # means use all of a row's seeds, and gains only shared ones
         shared = plural(gain.seeds.n, "shared seed")

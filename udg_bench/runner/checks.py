@@ -9,7 +9,7 @@ from udg_bench.config.plugins import located
 from udg_bench.config.recipes import Protocol
 from udg_bench.data.copies import find_copies
 from udg_bench.data.dataset import Dataset, Shard
-from udg_bench.engine.device import Device
+from udg_bench.engine.device import CPU
 from udg_bench.errors import InvalidWeightsError, UserError
 from udg_bench.nn.encoder import saved_seen
 from udg_bench.progress import Progress
@@ -93,7 +93,7 @@ def _abridged(names: Collection[str]) -> str:
 
 
 def check_builds(job: Pretrain, workspace: Workspace) -> None:
-    training = replace(job.training(workspace), device=Device.choose("cpu"))  # a cluster's login node has no GPU
+    training = replace(job.training(workspace), device=CPU)  # a cluster's login node has no GPU
     try:
         scored_encoder(build_method(job.row, job.init.encoder(0), training), job.init.spec)
     except InvalidWeightsError as error:

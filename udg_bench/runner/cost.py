@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from udg_bench.config.plugins import located
-from udg_bench.engine.device import Device, seeded
+from udg_bench.engine.device import CPU, Device, fastest_inference, seeded
 from udg_bench.engine.memory import GIB, available, is_out_of_memory, release, tensor_peak
 from udg_bench.engine.recompute import BY_BLOCKS
 from udg_bench.errors import JobError
@@ -70,7 +70,7 @@ def step_cost(row: ResolvedMethod, init: Initialization, domain_sizes: tuple[int
     budget, optimizer = row.settings.budget, row.settings.optimizer
     key = row.cls, digest([plain(row.config), init.spec, domain_sizes, budget, optimizer.heads_first])
     if key not in _step_costs:
-        run = Training(domain_sizes, ENDLESS, budget.per_domain(len(domain_sizes)), 0, optimizer, Device.choose("cpu"))
+        run = Training(domain_sizes, ENDLESS, budget.per_domain(len(domain_sizes)), 0, optimizer, CPU)
         try:
             _step_costs[key] = _count_step(row, init, run, _MIN_BATCH)
         except Exception:
@@ -128,7 +128,8 @@ def measure_rate(init: Initialization, device: Device, training: bool) -> float:
                     loss = encoder(images).sum()
                 torch.autograd.backward(loss)
         else:
-            encoder.embed(images)
+            with fastest_inference(device.where):
+                encoder.embed(images)
         device.synchronize()
         seconds.append(time.perf_counter() - began)
     return flops * batch / min(seconds)

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from udg_bench.config.schema import Portable
 from udg_bench.config.settings import stated
 from udg_bench.data.dataset import Shard
 from udg_bench.data.subsets import Subset
-from udg_bench.engine.device import seeded
+from udg_bench.engine.device import Device, seeded
 from udg_bench.errors import JobError
 from udg_bench.evaluation.base import (
     Classes,
@@ -221,13 +221,22 @@ class Evaluate(Portable):
         identity = self._identity(self.pretrain.init.is_vit and len(self.split.labeled) >= _FEW_LABELS)
         return identity if self.pretrain.init.is_cached else identity + random_id()
 
+    def device(self, workspace: Workspace, encoder_id: str) -> Device:
+        """Return the device to fine-tune on, in the precision of any pretraining."""
+        if self.pretrain.row.pretrains:
+            return workspace.device_for(self.pretrain.whole.address_in)
+        return workspace.device_for(partial(self._fit_address, encoder_id)) if self.trains else workspace.device
+
     def fit_address(self, workspace: Workspace, encoder_id: str) -> Address:
         """Return the key of the classifier, which names its lock, log and checkpoints."""
+        return self._fit_address(encoder_id, self.device(workspace, encoder_id).precision)
+
+    def _fit_address(self, encoder_id: str, precision: str) -> Address:
         name, job = self.evaluator.name, self.pretrain
         key: list[Any] = [encoder_id, name, self.split.classes, self.split.labeled.sha256]
         key += filter(None, [stated(name, self.evaluator.config)])
         if self.trains:
-            key += [job.init.imported, job.seed, workspace.device.precision, job.row.settings.backbone.decoded_size]
+            key += [job.init.imported, job.seed, precision, job.row.settings.backbone.decoded_size]
         elif self.evaluator.cls.seeded:
             key.append(job.seed)
         if self.needs_validation:
@@ -278,16 +287,17 @@ class Evaluate(Portable):
 
         if self.trains:
             address, title = self.fit_address(workspace, frozen.id), self.task
+            device = self.device(workspace, frozen.id)
             checkpoint = CacheCheckpointer(workspace, address, self.steps, find_checkpoint(workspace, address))
             log = logging(checkpoint, title, job.row, self.batch_size)
             with log as logger, workspace.progress.task(title, self.steps) as advance:
-                training = FineTuning(frozen.encoder, job.init.imported, workspace.device, advance, checkpoint, logger)
+                training = FineTuning(frozen.encoder, job.init.imported, device, advance, checkpoint, logger)
                 if self.needs_validation:
                     held_out = self.split.validation
                     training = replace(training, validation=Validation(inputs(held_out), self.split.labels(held_out)))
                 evaluator = new(training)
                 evaluator.fit(workspace.pixels.rows(labeled, backbone.decoded_size), self.split.labels(labeled))
-            facts = {**checkpoint.facts, "seconds": checkpoint.seconds}
+            facts = {**checkpoint.facts, "seconds": checkpoint.seconds, "precision": device.precision}
         else:
             evaluator = new()
             evaluator.fit(inputs(labeled), self.split.labels(labeled))
@@ -310,7 +320,7 @@ class Evaluate(Portable):
             draws.append(again._measures(again.fit(workspace, frozen)))
         found = average_draws(draws) | diagnostics
         seconds = round(fitted.facts["seconds"] + time.monotonic() - began, 2)
-        return {"measures": found, "steps": self.steps, **fitted.facts, "seconds": seconds, **workspace.environment()}
+        return {"measures": found, "steps": self.steps, **workspace.environment(), **fitted.facts, "seconds": seconds}
 
     def _measures(self, fitted: Fitted) -> dict[str, Any]:
         split = self.split
@@ -367,7 +377,8 @@ class PlannedCell:
             "id": digest([planned.cell, planned.seed, score_address.key, encoder.code, score.code, older, accuracy]),
         }
         if planned.options is not None and (self.evaluate.pretrain.row.pretrains or self.evaluate.trains):
-            fields["options"] = planned.options | {"precision": workspace.device.precision}  # known only to the worker
+            device = self.evaluate.device(workspace, encoder.info["encoder_id"])  # known only to the worker
+            fields["options"] = planned.options | {"precision": device.precision}
         record = Record.model_validate(fields)
         if self.is_trial:
             return record

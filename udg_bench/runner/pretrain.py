@@ -122,8 +122,11 @@ class Pretrain(Portable):
 
     def device(self, workspace: Workspace) -> Device:
         """Return the device to train on. A method's own loop has no loss scaling, so it gets float32 for fp16."""
-        unscaled = workspace.device.precision == "fp16" and self.row.pretrains and not uses_shared_loop(self.row.cls)
-        return workspace.device.in_precision("float32" if unscaled else "auto")
+        if not self.row.pretrains:
+            return workspace.device
+        if workspace.device.precision == "fp16" and not uses_shared_loop(self.row.cls):
+            return workspace.device.in_precision("float32")
+        return workspace.device_for(self.whole.address_in)
 
     def training(self, workspace: Workspace) -> Training:
         """Return the training as requested, before any memory strategy."""
@@ -161,7 +164,10 @@ class Pretrain(Portable):
         return key
 
     def address(self, workspace: Workspace) -> Address:
-        key = self._key | ({"precision": self.device(workspace).precision} if self.row.pretrains else {})
+        return self.address_in(self.device(workspace).precision)
+
+    def address_in(self, precision: str) -> Address:
+        key = self._key | ({"precision": precision} if self.row.pretrains else {})
         former_keys = partial(migrations.former_encoder_keys, key, defaults(self.row.cls.Config))
         return Address.of_code("encoders", digest(key), self.identity, former_keys)
 

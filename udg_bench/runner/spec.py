@@ -53,7 +53,7 @@ class Execution:
     """How and where jobs run. None of it identifies a row, and only the precision is part of a cache key."""
 
     device: str = option("auto", "auto|cpu|cuda[:N]|mps", "The device to run on. [default: auto]")
-    precision: str = option("auto", "|".join(PRECISIONS), "The training precision. [default: auto]")
+    precision: str = option("auto", "|".join(PRECISIONS), "The training precision. [default: bf16 where it is faster]")
     accumulate: int = option(1, "N", "Accumulate gradients over N parts of each batch, if that is exact.", type=int)
     compile: bool = switch("Run the pretraining loss through torch.compile.")
     memory: float | None = option(None, "GIB", "The memory limit of pretraining. [default: free memory]", type=float)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from udg_bench.config.plugins import located
 from udg_bench.data.pixels import ImageRows, Pixels
 from udg_bench.data.sampler import Sources
-from udg_bench.engine.device import Device, seeded
+from udg_bench.engine.device import CPU, seeded
 from udg_bench.engine.group import Collectives
 from udg_bench.engine.loop import Checkpointer
 from udg_bench.engine.snapshot import details_of, tensors_of
@@ -147,7 +147,7 @@ class Equivalence:
 
     def __init__(self, row: ResolvedMethod, init: Initialization, real: Training) -> None:
         self._row, self._init = row, init
-        self._run = Training(real.domain_sizes, 4, 2, 0, real.optimizer, Device.choose("cpu"))
+        self._run = Training(real.domain_sizes, 4, 2, 0, real.optimizer, CPU)
 
     def resuming(self) -> str:
         def trial() -> str:

@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -38,7 +38,7 @@ def choose_devices(execution: Execution) -> list[Device]:
 
 
 def _cluster_device(name: str) -> Device:
-    """Assume bf16, since a login node has no GPU to ask. An older GPU only makes the plan miss what is cached."""
+    """Assume bf16, since a login node has no GPU to ask. Another precision only makes the plan miss what is cached."""
     if name not in ("auto", "cuda", "cpu"):
         raise UserError("With --launcher slurm the cluster chooses the GPU: give --device cuda or --device cpu.")
     return Device.choose("cpu") if name == "cpu" else Device(torch.device("cuda"), "bf16")
@@ -135,6 +135,7 @@ class Workspace:
     results: Results | None = None
     workers: tuple[Device, ...] = ()  # the device of each local worker
     memory_strategies: dict[Any, Any] = field(default_factory=dict)  # memoized for each kind of step
+    _stays_float32: dict[Address, bool] = field(default_factory=dict)  # memoized for each training
 
     @property
     def jobs(self) -> int:
@@ -152,6 +153,23 @@ class Workspace:
             return self.cache.find_outdated(address)
         return found
 
+    def device_for(self, address_in: Callable[[str], Address]) -> Device:
+        """Return the device for a training, given its address in each precision.
+
+        A CPU that would choose bf16 stays in float32 for a training that the cache has only in float32.
+        """
+        if self.execution.precision != "auto" or self.device.precision != "bf16" or self.device.is_cuda:
+            return self.device
+        address = address_in("float32")
+        if address not in self._stays_float32:
+            self._stays_float32[address] = self._has_begun(address) and not self._has_begun(address_in("bf16"))
+        return self.device.in_precision("float32" if self._stays_float32[address] else "auto")
+
+    def _has_begun(self, address: Address) -> bool:
+        traces = [replace(address, kind=kind) for kind in ("logs", "checkpoints")]
+        folders = [folder for one in traces for folder in (self.cache.folder(one), *self.cache.alias_folders(one))]
+        return any(folder.exists() for folder in folders) or self.find(address) is not None
+
     def is_outdated(self, address: Address) -> bool:
         """Return whether an artifact must be rebuilt only because its code changed."""
         return not self.find(address) and self.cache.find_outdated(address) is not None
@@ -163,7 +181,7 @@ class Workspace:
             "machinery": dict(MACHINERY),
             "machinery_source": machinery_source(),
             "hardware": self.device.describe(),
-            "precision": self.device.precision,
+            "precision": "float32",  # of frozen features; a training states its own
         }
 
 

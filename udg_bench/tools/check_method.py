@@ -9,7 +9,7 @@ from safetensors.torch import load, save
 
 from udg_bench.config.plugins import located
 from udg_bench.data.sampler import Sources
-from udg_bench.engine.device import Device, seeded
+from udg_bench.engine.device import CPU, seeded
 from udg_bench.engine.snapshot import tensors_of
 from udg_bench.errors import JobError
 from udg_bench.methods.base import LoopMethod, Method, Training
@@ -50,7 +50,7 @@ class Checks:
         self._sources = Sources([noise(count, size) for count in _DOMAIN_SIZES])
         self._images = torch.from_numpy(noise(6, init.spec.image_size)) / 255
         per_domain = row.settings.budget.per_domain(len(_DOMAIN_SIZES))
-        self._run = Training(_DOMAIN_SIZES, _STEPS, per_domain, 0, row.settings.optimizer, Device.choose("cpu"))
+        self._run = Training(_DOMAIN_SIZES, _STEPS, per_domain, 0, row.settings.optimizer, CPU)
 
     def run(self) -> Iterator[Verdict]:
         checks: dict[str, Callable[[], None]] = {

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from udg_bench.data.sampler import Sources
 from udg_bench.engine import driver
-from udg_bench.engine.device import Device
+from udg_bench.engine.device import CPU
 from udg_bench.engine.loop import Checkpointer
 from udg_bench.engine.memory import available
 from udg_bench.errors import UserError, describe
@@ -150,9 +150,8 @@ class _Steps:
 
     def losses(self) -> tuple[float, float]:
         """Compare the losses, with and without gradient caching, to the CPU's plain steps in float32."""
-        cpu = Device.choose("cpu")
-        expected = torch.tensor(self._trained(device=cpu).losses)
-        ways = [_CHUNKS] if self._device == cpu else [0, _CHUNKS]
+        expected = torch.tensor(self._trained(device=CPU).losses)
+        ways = [_CHUNKS] if self._device == CPU else [0, _CHUNKS]
         found = torch.tensor([self._trained(recompute=chunks).losses for chunks in ways])
         gaps = (found - expected).abs() / expected.abs().clamp(min=1)
         return float(gaps.max()), _TOLERANCES[self._device.precision]

@@ -20,7 +20,7 @@ from torch import Tensor
 from udg_bench.data.dataset import Shard
 from udg_bench.data.sampler import Draws
 from udg_bench.data.subsets import Subset
-from udg_bench.engine.device import Device
+from udg_bench.engine.device import CPU
 from udg_bench.engine.loop import LOSS
 from udg_bench.errors import UserError
 from udg_bench.methods.base import Batch
@@ -128,9 +128,7 @@ def reconstruction(plan: Plan, out: Path) -> None:
         raise UserError("A reconstruction shows one masked autoencoder: give --method dimae or --method mae.")
     images = _example_images(plan, job, job.init.spec.image_size)
     prepare_pretrainings([job], plan.workspace)
-    method = build_method(
-        job.row, job.init.encoder(job.seed), replace(job.training(plan.workspace), device=Device.choose("cpu"))
-    )
+    method = build_method(job.row, job.init.encoder(job.seed), replace(job.training(plan.workspace), device=CPU))
     method.load_state_dict(load_file(make_encoder(job, plan.workspace).folder / METHOD_FILE))
     assert isinstance(method, MAE)
     encoder, size = method.eval().encoder, method.encoder.patch_size

@@ -123,8 +123,6 @@ class Finetune(Evaluator):
         rows = shuffled_rows(len(labels), self.config.batch, step, self.seed)
         pixels = device.pixels(torch.from_numpy(images[rows]))
         pixels = self.view()(pixels, model.encoder.image_size, Draws(self.seed, step, len(rows)))
-        if device.precision != "float32" and not model.encoder.is_vit:
-            pixels = pixels.contiguous(memory_format=torch.channels_last)  # half-precision convolutions need it
         with device.autocast(), class_token_only(model.encoder):
             logits = model(pixels)
         return {LOSS: F.cross_entropy(logits.float(), send(torch.from_numpy(labels[rows]), device.where))}

@@ -165,16 +165,27 @@ def report(records: Sequence[Record], planned: Sequence[Planned]) -> Iterator[Te
 
         yield _title(table, f"{table.panels[0].title}." if len(table.panels) == 1 else "", f"{units}.")
         yield _scores(table, table.panels, with_counts=not is_brief)
-        prefixes = [f"{panel.title}: " if len(table.panels) > 1 else "" for panel in table.panels]
-        yield _wrap(p + " ".join(headline(table, panel)) for p, panel in zip(prefixes, table.panels, strict=True))
+        yield from _headlines(table)
         if not is_brief and not table.is_ablation:
             yield from _diagnostics(table)
         yield from _searches(table)
+        fine_tuned = {record.method for record in planned if record.evaluator == "finetune"}
         notes = [*score_notes(table), *([] if is_brief else label_notes(rows))]
         if not table.is_ablation and not any(record.method in CONTROLS for record in (*records, *planned)):
             notes.append("To see each row's gain, add no-pretrain to --method.")
+        elif not table.is_ablation and fine_tuned and fine_tuned.isdisjoint(CONTROLS):
+            notes.append("To see the gain of a fine-tuned row, add erm to --method.")
         if notes:
             yield _wrap(notes)
+
+
+def _headlines(table: Table) -> Iterator[Text]:
+    """Yield the headline of each panel that compares something. A lone score needs no sentence."""
+    panels = [p for p in table.panels if table.is_ablation or sum(len(group.rows) for group in p.measured) > 1]
+    if len(table.panels) > 1 and panels:
+        yield _wrap(" ".join([f"{panel.title}:", *headline(table, panel)]) for panel in panels)
+    elif panels:
+        yield _wrap([" ".join(headline(table, panels[0]))], indent="")
 
 
 def _diagnostics(table: Table) -> Iterator[Text]:
@@ -183,7 +194,7 @@ def _diagnostics(table: Table) -> Iterator[Text]:
     if not rows:
         return
     sources = len(rows[0].plainest.record.sources)
-    invariant = f" (invariant: {100 / sources:.1f})" if sources > 1 else ""
+    invariant = f", chance {100 / sources:.1f}" if sources > 1 else ""
     lines = []
     for row, *_ in grouped(rows, lambda row: (row.name, row.title)):
         line = [text.row_label(row)]

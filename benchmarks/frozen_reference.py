@@ -2,7 +2,7 @@
 
     python benchmarks/frozen_reference.py --data DIR [--cache DIR] [--dinov2]
 
-It checks ResNet-18 at 224 pixels against timm, or the start of the `dinov2` preset against transformers.
+It checks ResNet-18 at 224 pixels against timm, or DINOv2-S at 84 pixels against transformers.
 The reference shares only the choice of labeled files with udg-bench. The exit status is 1 if
 any cell differs by more than half a point.
 """
@@ -18,7 +18,6 @@ import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torchvision import transforms
 from transformers import AutoModel
@@ -29,6 +28,7 @@ from udg_bench.runner.run import run_spec
 from udg_bench.runner.spec import RunSpec
 
 RESNET, DINOV2, TOLERANCE, BATCH = "resnet18.a1_in1k", "facebook/dinov2-small", 0.5, 8
+C, MIN_STD = 0.1, 0.1  # the linear probe's defaults
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of both models
 
 
@@ -57,11 +57,12 @@ def main() -> int:
     parser.add_argument("--cache")
     parser.add_argument("--dinov2", action="store_true")
     given = parser.parse_args()
-    spec = RunSpec(
-        ("no-pretrain",), "pacs-cross", preset="dinov2", evaluator="linear", data=given.data, cache=given.cache
+    options = {"preset": "paper", "seeds": range(5), "backbone": RESNET, "init": "imagenet"}
+    if given.dinov2:
+        options = {"preset": "laptop", "init": f"hf-hub:{DINOV2}", "overrides": {"backbone.image_size": 84}}
+    spec = RunSpec.of(
+        methods="no-pretrain", protocol="pacs-cross", evaluator="linear", data=given.data, cache=given.cache, **options
     )
-    if not given.dinov2:
-        spec = replace(spec, preset="paper", seeds=(0, 1, 2, 3, 4), backbone=RESNET, init="imagenet")
     plan = make_plan(spec, open_workspace(spec, Terminal()))
     reference_features = dinov2_features if given.dinov2 else resnet_features
     features = reference_features([sample.path for sample in plan.dataset.samples])
@@ -74,10 +75,13 @@ def main() -> int:
 
     pairs: dict[float, list] = {}
     for cell, record in zip(plan.graph.cells, outcome.records, strict=True):
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-6, max_iter=5000))
-        probe.fit(*arrays([sample.path for sample in cell.evaluate.split.labeled]))
-        target = [path for path in features if path.parent.parent.name.lower() == record.target]
-        reference = 100 * probe.score(*arrays(target))
+        features_of_labeled, labels = arrays([sample.path for sample in cell.evaluate.split.labeled])
+        scaler = StandardScaler().fit(features_of_labeled)
+        scaler.scale_ = np.maximum(np.sqrt(scaler.var_), MIN_STD * np.sqrt(scaler.var_.mean()))
+        probe = LogisticRegression(tol=1e-6, max_iter=5000)
+        probe.fit(scaler.transform(features_of_labeled), labels, sample_weight=np.full(len(labels), C))
+        test, truth = arrays([path for path in features if path.parent.parent.name.lower() == record.target])
+        reference = 100 * probe.score(scaler.transform(test), truth)
         pairs.setdefault(record.label_fraction, []).append((record.accuracy, reference))
     print("labels  udg-bench  reference  largest gap in a cell")
     gaps = {fraction: np.abs(np.diff(cells)).max() for fraction, cells in pairs.items()}

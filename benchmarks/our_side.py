@@ -6,6 +6,7 @@ Each function imports udg-bench for itself, so that the baseline's processes nev
 import statistics
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -34,26 +35,30 @@ def plan_for(method, preset, data, cache, **more):
 
 
 def one_cell(method, preset, data, cache):
-    """Its evaluation and the workspace. Every step of its pretraining trains the encoder, as the baseline's do."""
+    """Return a cell's evaluation and workspace. Like the baseline, it trains the encoder in float32 at every step."""
     whole_steps = {"optimizer.heads_first": 0}
-    plan = plan_for(method, preset, data, cache, targets=("sketch",), fractions=(100,), overrides=whole_steps)
+    plan = plan_for(
+        method, preset, data, cache, targets=("sketch",), fractions=(100,), overrides=whole_steps, precision="float32"
+    )
     return plan.graph.cells[0].evaluate, plan.workspace
 
 
 def pretraining_rate(method, preset, data, cache, seconds):
     """Images a second in the product's own loop, on the real images."""
     from udg_bench.runner.train import train
-    from udg_bench.runner.trial import Stopwatch
+    from udg_bench.tools.speed import Stopwatch
 
     evaluation, workspace = one_cell(method, preset, data, cache)
     job, watch = evaluation.pretrain, Stopwatch(workspace.device, seconds)
     workspace.pixels.fill(job.pixel_needs(), workspace.progress)
     run = replace(job.training(workspace), is_over=watch.is_over)
-    return job.batch_size / watch.time(lambda: train(job, workspace, run))
+    train(job, workspace, run)
+    return job.batch_size / watch.step_seconds()
 
 
 def finetuning(data, cache):
     """A function that fine-tunes until `is_over`, its batch, and the workspace."""
+    from udg_bench.engine.loop import Logger
     from udg_bench.evaluation.base import FineTuning
 
     evaluation, workspace = one_cell("dimae", "small", data, cache)
@@ -62,18 +67,25 @@ def finetuning(data, cache):
     images = workspace.pixels.rows(split.labeled, job.row.settings.backbone.decoded_size)
 
     def fit(is_over):
-        training = FineTuning(job.init.encoder(0), True, workspace.device, is_over=is_over)
-        evaluator.cls(evaluator.config, len(split.classes), 0, training).fit(images, split.labels(split.labeled))
+        class Stopper(Logger):
+            def watch(self, step, model):
+                if is_over(step):
+                    raise InterruptedError
+
+        training = FineTuning(job.init.encoder(0), True, workspace.device, logger=Stopper())
+        with suppress(InterruptedError):
+            evaluator.cls(evaluator.config, len(split.classes), 0, training).fit(images, split.labels(split.labeled))
 
     return fit, evaluator.config.batch, workspace
 
 
 def finetuning_rate(data, cache, seconds):
-    from udg_bench.runner.trial import Stopwatch
+    from udg_bench.tools.speed import Stopwatch
 
     fit, batch, workspace = finetuning(data, cache)
     watch = Stopwatch(workspace.device, seconds)
-    return batch / watch.time(lambda: fit(watch.is_over))
+    fit(watch.is_over)
+    return batch / watch.step_seconds()
 
 
 def gflop_per_image(data, cache):
@@ -85,7 +97,7 @@ def gflop_per_image(data, cache):
     fit, batch, _ = finetuning(data, cache)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         fit(lambda step: True)
-    return job.step_flops.whole / job.batch_size / 1e9, counter.get_total_flops() / batch / 1e9
+    return job.step_cost.flops / job.batch_size / 1e9, counter.get_total_flops() / batch / 1e9
 
 
 def matrix_rate():

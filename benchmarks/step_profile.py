@@ -18,7 +18,7 @@ KINDS = {
     "matrix products and convolutions": ("aten::mm", "aten::addmm", "aten::bmm", "convolution"),
     "attention": ("attention",),
     "GELU and norms": ("gelu", "_norm"),
-    "optimiser": ("Optimizer", "adam"),
+    "optimizer": ("Optimizer", "adam"),
     "Fourier transforms": ("fft",),
     "other": ("",),
 }

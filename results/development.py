@@ -46,6 +46,11 @@ def tuned(method: str, lr: float, layer_decay: float) -> Trial:
     return Trial(method, {"finetune.lr_imported": lr, "finetune.layer_decay": layer_decay}, "finetune")
 
 
+def floored(backbone: str | None, min_std: float) -> Trial:
+    other = {"backbone.name": backbone, "backbone.image_size": 224} if backbone else {}
+    return Trial(CONTROL, {**other, "linear.min_std": min_std})
+
+
 METHODS = [name for name in lookup.built_in_methods() if name not in (CONTROL, "erm")]
 MEAN_POOLING = {"backbone.scored_pooling": "mean"}
 TABLES = {
@@ -56,6 +61,11 @@ TABLES = {
         Trial(CONTROL, MEAN_POOLING),
     ],
     "fine-tuning": [tuned(CONTROL, 5e-5, 1.0), tuned(CONTROL, 1.5e-4, 1.0), tuned(CONTROL, 3e-4, 0.75)],
+    "floor": [
+        floored(backbone, min_std)
+        for backbone in (None, "resnet18.a1_in1k", "resnet50.a1_in1k")
+        for min_std in (0, 0.03, 0.1, 0.3)
+    ],
     "masked": [
         Trial(CONTROL),
         at_rate("dimae", 0.1),

@@ -139,4 +139,6 @@ if [[ " $* " != *" --dry-run "* ]]; then
     python results/reference.py
     python results/excerpts.py
     udg-bench leaderboard --out results --format md
+    udg-bench plot labels --protocol pacs-cross --preset small --evaluator linear \
+        --rows simclr-v2,dimae,mae,no-pretrain --out results/pacs-cross.png
 fi

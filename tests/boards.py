@@ -34,7 +34,7 @@ def record(method, target, correct, seed=0, total=100, fraction=0.05, domains=DO
         made["settings"][section][name] = value
     made["facts"]["title"] = ""
     made |= {"method": method, "variant": {}, "protocol": "folder-cross", "dataset": "mine", "synthetic": False}
-    made |= {"target": target, "sources": [d for d in domains if d != target], "seed": seed, "preset": "cpu"}
+    made |= {"target": target, "sources": [d for d in domains if d != target], "seed": seed, "preset": "laptop"}
     made |= {"correct": correct, "total": total, "accuracy": 100 * correct / total, "label_fraction": fraction}
     made |= {"options": {}, "evaluator": "linear", "encoder_id": digest([method, target, seed]), **changes}
     return made | {"id": digest(made)}

@@ -31,7 +31,7 @@ def typed(cli):
 
     def run(line):
         words = [found for word in shlex.split(line)[1:] for found in ("*" in word and Path().glob(word)) or [word]]
-        result = cli(*words, *["--preset=smoke"] * (words[0] in ("run", "plot")))
+        result = cli(*words, *["--preset=smoke"] * (words[0] in ("run", "plot", "fit")))
         assert result.exit_code == 0, (line, result.stderr)
         return result.stdout
 
@@ -59,7 +59,7 @@ def test_the_tutorial(typed):
     assert "edges, tuned (source, 2 trials)" in typed(run.replace("--tune 4 --seeds 0,1,2", "--tune 2 --seeds 0,1"))
     compared = typed(compare)
     assert "corrected for the 1 comparison" in compared
-    assert "edges, tuned (source, 2 trials)  mae, tuned (source, 2 trials)" in compared
+    assert "A: edges, tuned (source, 2 trials)\nB: mae, tuned (source, 2 trials)" in compared
     typed(table)
     latex = Path("tables/leaderboard.tex").read_text()
     assert latex.count("Linear probes on the unseen domain.") == 1
@@ -103,6 +103,24 @@ def test_the_section_on_evaluators(typed):
     assert "centroid.p=1" in typed(own)
 
 
+def test_the_page_on_using_a_model(typed, tiny, capsys):
+    shutil.copytree(tiny, "my-images")
+    write({"new-images/image.png": png_bytes(0), "image.png": png_bytes(0)}, ".")
+    typed(blocks("models.md", "sh")[0])
+    label = Path("labels.csv").read_text().splitlines()[1].split(",")[1]
+    with_timm, with_ours = blocks("models.md", "python")
+    exec(with_timm, {})
+    assert capsys.readouterr().out == f"{label}\n"
+    exec(with_ours.replace("quickstart", "smoke"), {})
+    assert capsys.readouterr().out.startswith(f"['{label}']")
+
+
+def test_the_figures_from_records(cli):
+    for line in blocks("tables.md", "sh", "Figures for a paper")[0].splitlines():
+        assert cli(*shlex.split(line)[1:], f"--results={ROOT / 'results'}").exit_code == 0, line
+    assert len(list(Path().glob("*.pdf"))) == 3
+
+
 def test_the_section_on_watching(typed):
     run, watch = blocks("gpus.md", "sh", "Watching a run")[0].splitlines()
     typed(run)
@@ -121,7 +139,9 @@ def test_the_protocol_files(records):
 
 def test_the_commands_for_tables_and_housekeeping(cli):
     shutil.copytree(ROOT / "results", "results")
-    for line in (blocks("tables.md", "sh")[0] + blocks("gpus.md", "sh", "Resuming")[0]).splitlines():
+    for line in (
+        blocks("tables.md", "sh")[0] + blocks("gpus.md", "sh", "Resuming")[0] + blocks("cache.md", "sh")[0]
+    ).splitlines():
         result = cli(*shlex.split(line.partition(">")[0], comments=True)[1:])
         assert result.exit_code == 0, (line, result.stderr)
         assert result.stdout, line

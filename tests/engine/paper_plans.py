@@ -19,11 +19,13 @@ from udg_bench.data.augment import View
 from udg_bench.data.sampler import Sources
 from udg_bench.progress import Progress
 from udg_bench.runner import checks, cost, plan
+from udg_bench.runner.identity import Code
 from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.trial import Equivalence
 
 card = simulated_card.install()
 checks.check_builds = lambda job, workspace: None
+Code.check_unpatched = lambda self: None  # the augmentation is replaced below
 # These need values, and test_memory.py covers them.
 Equivalence.accumulating = lambda self: "" if self._row.name in ACCUMULATING and self._init.is_vit else "no"
 Equivalence.recomputing = lambda self, chunks: "" if chunks == 1 else "no"

@@ -35,13 +35,14 @@ def precisions(records):
 
 
 def test_training_is_in_bf16_and_frozen_features_are_not(bf16_cpu, run_tiny):
-    found = run_tiny(["mae", "no-pretrain"], fractions=[9, 50])
+    found = run_tiny(["mae", "no-pretrain"], evaluator="linear,finetune")
     assert precisions(found) == [
         ("mae", "bf16", "float32"),
         ("mae", "bf16", "bf16"),
-        *2 * [("no-pretrain", None, "float32")],
+        ("no-pretrain", None, "float32"),
+        ("no-pretrain", "bf16", "bf16"),
     ]
-    plain = run_tiny(["mae", "no-pretrain"], fractions=[9, 50], precision="float32", cache="plain")
+    plain = run_tiny(["mae", "no-pretrain"], evaluator="linear,finetune", precision="float32", cache="plain")
     assert found[0]["encoder_id"] != plain[0]["encoder_id"]
     assert (found[2]["hits"], found[2]["effective_rank"]) == (plain[2]["hits"], plain[2]["effective_rank"])
 

@@ -76,7 +76,7 @@ def test_safetensors_reads_a_snapshot_of_any_tensors():
     types = (torch.bool, torch.float64, torch.bfloat16, torch.uint8, torch.int64, torch.float32)
     tensors = {f'"é{dtype}': torch.arange(15).view(3, 5).to(dtype).T for dtype in types}
     tensors |= {"scalar": torch.tensor(2.0), "empty": torch.zeros(0, 3), "column": torch.rand(1, 4)[:, 1]}
-    torch.testing.assert_close(load(snapshot._serialised(tensors)), tensors, rtol=0, atol=0)
+    torch.testing.assert_close(load(snapshot._serialize(tensors)), tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("cost", "asked", "interval"), [(0.1, None, 120), (9, None, 600), (9, 30, 30)])

@@ -167,8 +167,9 @@ def test_the_plan_says_why_a_decoder_is_new(run_tiny):
     udg_bench.register_method("deep", method={"decoder_depth": 5})(udg_bench.method_class("dimae"))
     found = run_tiny("cyclemae,dismae,deep", init="model")
     assert [record["settings"]["method"]["decoder_init"] == "new" for record in found] == [False, True, True]
-    assert "dismae starts from a new decoder, since its decoder is of its own design" in run_tiny.stderr
-    assert "deep starts from a new decoder, since method.decoder_depth is 5" in run_tiny.stderr
+    plan = " ".join(run_tiny.stderr.split())
+    assert "dismae starts from a new decoder, since its decoder" in plan
+    assert "deep starts from a new decoder, since method.decoder_depth is 5" in plan
 
 
 def test_an_ablation_of_the_decoders_depth_starts_every_row_alike(run_tiny):

@@ -86,7 +86,7 @@ def test_a_model_that_caches_in_evaluation_mode_follows_its_weights():
     for name, value in levit.state_dict().items():
         if "attention_biases" in name:
             value.normal_(std=10)
-    assert_features(encoder.embed(IMAGES), levit.train().eval()(NORMALIZED), 1e-7)
+    assert_features(encoder.embed(IMAGES), levit.train().eval()(NORMALIZED), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -55,14 +55,14 @@ def test_labels_draws_the_tables_means_and_intervals_in_one_column(cli, plot):
     (axes,) = figure.axes
     assert sorted(round(y, 1) for _, y in points(axes)) == [31.7, 35.7, 52, 56, 61.7, 65.7]
     tables = json.loads(cli("leaderboard", "--format=json", "--no-published").stdout)["tables"]
-    expected = [one["cells"]["Avg."]["interval"] for group in groups(tables) for one in group.values()]
-    assert intervals(axes) == sorted((round(low, 1), round(high, 1)) for low, high in expected)
+    cells = [one["cells"]["Avg."] for group in groups(tables) for one in group.values()]
+    assert intervals(axes) == sorted((round(cell["low"], 1), round(cell["high"], 1)) for cell in cells)
     assert {"Ours", "MAE"} <= set(texts(figure))
     assert "DiMAE" not in texts(figure)
     assert figure.get_figwidth() == 3.25
     assert Image.open("figure.png").width == 3.25 * 300
     assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
-    assert len(points(plot("labels", "--method=mae").axes[0])) == 2
+    assert len(points(plot("labels", "--rows=mae").axes[0])) == 2
 
 
 def test_compute_draws_each_gain_at_its_flops_with_the_controls_line(plot):
@@ -74,6 +74,7 @@ def test_compute_draws_each_gain_at_its_flops_with_the_controls_line(plot):
     assert len(intervals(axes)) == 2
 
 
+@pytest.mark.filterwarnings("ignore:Glyph")
 def test_twenty_long_names_neither_overlap_nor_leave_the_figure(plot):
     save(row("no-pretrain", [30, 31]))
     for i in range(20):

@@ -235,10 +235,11 @@ def test_a_sentence_and_labeled_points_say_which_method_gives_most_for_its_compu
 def test_rows_follow_the_arrow(page):
     choose(page, preset="paper", labels="1% of labels")
     best_first = ["DINOv2-S (16 px)", "#0", "ResNet-18 (16 px)"]
+    others = [f"ResNet-{depth} (16 px)" for depth in (34, 50, 101, 152)]  # a group of their own
     for direction, expected in (("ascending", best_first[::-1]), ("descending", best_first)):
         press(page.locator('[id="sort-Avg."]'))
         assert page.inner_text(f"[aria-sort={direction}]") == "Avg."
-        assert names(page)[:3] == expected
+        assert [name for name in names(page) if name not in others] == expected
     choose(page, preset="small")
     assert names(page) == [*RANKED, "holed"]
     press(page.locator("#sort-art"))

@@ -31,7 +31,7 @@ def test_the_four_ablations_fill_22_cells_from_16_pretrainings(cli, records):
     printed = cli(*SMOKE, "--protocol=depth.toml").stdout
     assert re.search(r"Depth +Single decoder +Multi decoders", printed)
     rows = [(str(depth), score[depth, "shared"], score[depth, "per-domain"]) for depth in (1, 2, 4, 8, 12)]
-    assert re.findall(r"^  (\d+) +(\S+) +(\S+) +1$", printed, re.M) == rows
+    assert re.findall(r"^  (\d+)\D+(\d+\.\d)\D+(\d+\.\d)\D+1$", printed, re.M) == rows
 
 
 @pytest.mark.parametrize("table", TABLES)

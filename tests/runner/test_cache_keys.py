@@ -67,7 +67,7 @@ def test_shared_code_counts_by_its_declared_version(run_tiny, monkeypatch):
     assert "shared code" not in run_tiny.stderr
     monkeypatch.setattr("udg_bench.runner.graph.machinery_source", lambda: "reworded")
     assert run_tiny("mae") == first
-    assert "versions have not, so the run reuses 2 cached results" in run_tiny.stderr
+    assert "versions have not, so the run reuses 2 cached results" in " ".join(run_tiny.stderr.split())
     monkeypatch.setitem(MACHINERY, "optimizers", MACHINERY["optimizers"] + 1)
     run_tiny("mae")
     assert "pretrain  1 to run" in run_tiny.stderr
@@ -138,5 +138,5 @@ def test_a_graph_travels_without_classes_or_weights_and_keeps_its_keys(tiny):
 def test_probes_that_the_floor_can_move_do_not_share_a_key_with_those_from_before_it(
     run_tiny, backbone, fractions, is_reused
 ):
-    (record,) = run_tiny(backbone=backbone, fractions=fractions)
+    (record,) = run_tiny(backbone=backbone, fractions=fractions, evaluator="linear")
     assert (record["evaluation"]["code_sha256"] == digest("")) == is_reused

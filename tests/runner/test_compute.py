@@ -56,4 +56,4 @@ def test_a_loop_of_its_own_has_no_count(cli, run_tiny, tiny):
     assert run_tiny("own")[0]["pretraining"]["tflop"] is None
     run = ["run", "--method=own", "--protocol=folder-cross", f"--data={tiny}", "--preset=smoke"]
     refused(cli(*run, "--set=budget.tflop=1"), "cannot be counted")
-    refused(cli(*run, "--score-at=50"), "training loop of its own")
+    refused(cli(*run, "--score-at=50"), "its own training loop")

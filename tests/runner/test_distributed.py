@@ -65,7 +65,7 @@ def test_a_run_under_torchrun_resumes_survives_a_failed_job_and_scores_each_imag
     leader, follower = ranks(*options, "--checkpoint-every=0")
     wait_for(lambda: marks("checkpoint"), leader)
     follower.send_signal(signal.SIGTERM)  # either one stops both
-    assert all("carries on" in finish(process, 128 + signal.SIGTERM)[1] for process in (leader, follower))
+    assert all("resumes from here" in finish(process, 128 + signal.SIGTERM)[1] for process in (leader, follower))
     out, err = finish(start("-m", "udg_bench", *options, launcher=TORCHRUN), 1)
     (record,) = json.loads(out)  # one process printed it
     assert "FutureWarning" not in err
@@ -84,7 +84,7 @@ def test_every_process_scores_and_the_records_are_one_processs(cli):
     Path("meet.py").write_text(MEETING)
     options = [*SMALL, "--method=mae", "--targets=art", "--fractions=50,100", "--plugin=meet.py", "--evaluator=meet"]
     (out, _), (silence, _) = map(
-        finish, ranks(*options, "--results=r", "--memory=0.002", "--set=budget.batch_per_domain=16")
+        finish, ranks(*options, "--results=r", "--memory=0.003", "--set=budget.batch_per_domain=16")
     )
     records = json.loads(out)
     assert sorted(path.name for path in Path().glob("rank*")) == ["rank0", "rank1"]

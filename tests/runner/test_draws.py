@@ -36,5 +36,5 @@ def test_fine_tuning_and_all_of_the_labels_have_one_draw(run_tiny):
 def test_a_record_whose_draws_do_not_add_up_is_refused(records, change):
     (record,) = records("--targets=neon", "--fractions=1", "--method=no-pretrain", "--set=labels.draws=2")
     Record.model_validate_json(json.dumps(record))
-    with pytest.raises(ValueError, match=r"is not|are not"):
+    with pytest.raises(ValueError, match=r"is not|are not|differ in number"):
         Record.model_validate_json(json.dumps(record | change))

@@ -297,7 +297,7 @@ def test_an_imported_module_that_changed_since_python_started_reuses_nothing(mon
 def test_what_the_last_release_cached_is_not_computed_again(run_tiny):
     shutil.copytree(Path(__file__).parents[1] / "stored" / "v1" / "cache-of-the-second-release", "cache")
     (record,) = run_tiny("mae", fractions=5)
-    assert "nothing to compute" in run_tiny.stderr
+    assert "pretrain  0 to run, 1 cached" in run_tiny.stderr  # the probe has so few labels that it is fitted again
     assert record["older_code"] == []
 
 

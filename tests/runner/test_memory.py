@@ -115,7 +115,7 @@ def test_a_run_fits_itself_and_stays_the_same_cell_and_cache_entry(run, options,
 
 
 def test_what_cannot_fit_is_refused_and_its_advice_works(run):
-    options = ["--method=byol", "--backbone=resnet10t", "--memory=0.17"]
+    options = ["--method=byol", "--backbone=resnet10t", "--memory=0.2"]
     refused(result := run(*options, batch=256), "even with activation checkpointing")
     assert not Path("cache/encoders").exists()
     assert "--accumulate" not in result.stderr

@@ -75,7 +75,7 @@ def test_signals_write_a_checkpoint_and_the_same_command_ends_as_an_unbroken_one
         interrupt(number, at, steps)
         result = cli(*options)
         assert result.exit_code == 128 + number
-        assert "carries on" in result.stderr
+        assert "resumes from here" in result.stderr
         assert f"step {at} of {steps}" in cli("status").stdout
     resumed = cli(*options).stdout
     assert (marks("start", "pretrain"), marks("start", "fine-tune")) == ([0, 3, 6], [0, 4])

@@ -107,7 +107,8 @@ def test_features_are_extracted_once_and_erm_shares_no_pretrains_jobs(records, m
     )
     done = records("--method=no-pretrain,erm", "--fractions=1,5,10")
     assert sum(extracted) == 1500
-    assert "24 cells: 20 to run" in records.stderr
+    assert records.stderr.count("fine-tune ") == 12  # ERM's at 10% are those of no-pretrain
+    assert "24 cells: 24 to run" in records.stderr
     tuned = [
         [r["evaluation"] for r in done if (r["method"], r["label_fraction"]) == (name, 0.1)]
         for name in ("erm", "no-pretrain")
@@ -241,8 +242,8 @@ def test_the_table_shows_every_cell_and_says_the_data_is_synthetic(cli, records)
         assert row == [f"{score:.1f}" for score in [*scores, np.mean(scores)]]
     assert "SYNTHETIC" in printed.stdout
     assert "SYNTHETIC" in printed.stderr
-    assert "scored images 375 375" in " ".join(printed.stdout.split())
-    assert "labels 15 15" in " ".join(printed.stdout.split())
+    assert "test images 375 375" in " ".join(printed.stdout.split())
+    assert "labels, 1% 15 15" in " ".join(printed.stdout.split())
 
 
 def test_a_dry_run_trains_and_records_nothing(cli):

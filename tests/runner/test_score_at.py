@@ -57,6 +57,6 @@ def test_after_a_kill_and_after_a_finished_run_the_weights_are_the_same():
 
 
 def test_mistakes(cli):
-    refused(cli(*CELL, "--method=mae", "--score-at=0.5"), "whole per cents")
+    refused(cli(*CELL, "--method=mae", "--score-at=0.5"), "whole percentages")
     refused(cli(*CELL, "--method=mae", "--score-at=50", "--tune=2"), "--tune")
     refused(cli(*CELL, "--method=no-pretrain", "--score-at=50"), "has none")

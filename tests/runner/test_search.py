@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from boards import flat
 from helpers import refused
 from PIL import Image
 
@@ -246,7 +247,7 @@ def test_a_users_evaluator_is_searched_and_a_winner_at_the_edge_is_reported(reco
     assert "edge of a range: 1 of 1, in dial.level." in shown
     Path("still.py").write_text(STILL.replace("[0, 1]", "[0, 9]"))
     records(*options)
-    shown = cli("leaderboard", "--results=r").stdout
+    shown = flat(cli("leaderboard", "--results=r"))
     assert "(search.dial.level=0.0 to 1.0)" in shown
     assert "(search.dial.level=0.0 to 9.0)" in shown
 
@@ -261,8 +262,8 @@ def test_tuned_records_in_every_table_and_tool(records, cli, usual, tiny):
     assert rows == [[(name, True)] for name in names]
     for form in ("table", *FORMATS):
         shown = cli("leaderboard", "--results=r", f"--format={form}", f"--rename={oracle}=Ours")
-        assert "Ours, an upper bound" in shown.stdout, form
-        assert "tuned (source, 3 trials)" in shown.stdout, form
+        assert "Ours, an upper bound" in flat(shown), form
+        assert "tuned (source, 3 trials)" in flat(shown), form
     assert len(records(*usual, "--method=no-pretrain", "--results=r", "--tune=3", "--missing")) == 1
     assert "0 cells" in records.stderr
     bound = next(path for path in Path("r").rglob("neon-*.json") if '"oracle"' in path.read_text())

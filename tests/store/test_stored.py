@@ -90,7 +90,7 @@ def test_a_list_of_seen_images_still_finds_them(tiny, file):
     seen, dataset = Seen.parse(file.read_text()), Catalog(tiny, Cache(), Progress()).load("folder")
     found = {d: seen.has_images_of([dataset.shard(d, "train")], Cache(), Progress()) for d in dataset.domains}
     assert found == {"art": True, "ink": False, "neon": False, "photo": False}
-    assert len(seen.prints) == (0 if file.parent == V1 else 33)
+    assert len(seen.fingerprints) == (0 if file.parent == V1 else 33)
 
 
 def test_a_version_3_encoder_gives_the_features_that_it_gave():

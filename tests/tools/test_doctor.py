@@ -52,7 +52,7 @@ def test_the_report_names_no_path_user_or_host(cli, monkeypatch):
     def fail(*args):
         raise OSError(r"ada on engine lacks '/srv/My Files/x.so', C:\Users\Lovelace\y.dll, and adapts 1/2")
 
-    monkeypatch.setattr("udg_bench.methods.moco_v2.MoCoV2.loss", fail)
+    monkeypatch.setattr("udg_bench.engine.optim.ScheduledOptimizer.step", fail)
     result = cli(*QUICK, "--json")
     report = json.loads(result.stdout)
     assert report["checks"][0]["problem"] == "OSError: <name> on <name> lacks '<path>', <path>, and adapts 1/2"

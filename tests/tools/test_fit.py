@@ -94,9 +94,8 @@ def test_unlabeled_images_join_pretraining_and_a_second_fit_is_cached(fit, tiny)
     assert not Path("results").exists()
 
 
-def test_one_domain_is_enough(fit, tiny):
-    shutil.copytree(tiny / "art", "data/art")
-    assert "3 held-out images" in fit(data="data").stdout
+def test_one_domain_is_enough(fit):
+    assert "3 held-out images" in fit("--sources=art").stdout
 
 
 def test_the_model_cards_command_makes_the_same_model(cli, fit, tiny):

@@ -16,7 +16,7 @@ import udg_bench
 
 @pytest.mark.parametrize("options", [["--method=dimae"], ["--method=byol", "--backbone=test_resnet"]])
 def test_export_then_timm_alone_gives_the_reported_number(cli, records, demo_data, options):
-    scoring = ("--targets=neon", "--fractions=100", "--evaluator=linear")
+    scoring = ("--targets=neon", "--fractions=100", "--evaluator=linear", "--set=linear.min_std=0")  # as in sklearn
     (record,) = records(*options, *scoring, "--results=out")
     assert cli("export", next(Path("out").rglob("*.json")), "--out=exported").exit_code == 0
     model = timm.create_model("local-dir:exported", pretrained=True).eval()
@@ -56,5 +56,5 @@ def test_embed_writes_features_and_paths_for_any_folder(cli, records):
         )
     Path("images/empty.png").touch()
     refused(cli("embed", record["encoder_id"], "images", "--out=other.npz"), "empty.png: empty file")
-    refused(cli("embed", "abcdef12", "images", "--out=other.npz"), "holds no encoder")
+    refused(cli("embed", "abcdef12", "images", "--out=other.npz"), "has no encoder")
     assert not Path("other.npz").exists()

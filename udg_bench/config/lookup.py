@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from udg_bench.config import plugins
 from udg_bench.config.plugins import Registration
-from udg_bench.config.recipes import MethodRecipe, MethodTable, Preset, Protocol
+from udg_bench.config.recipes import RETIRED_PRESETS, MethodRecipe, MethodTable, Preset, Protocol
 from udg_bench.config.registry import Registry
 from udg_bench.config.resolve import inherited_table
 from udg_bench.config.schema import build, parse_value, read_recipe
@@ -49,7 +49,7 @@ def preset_chain(name: str) -> list[Preset]:
 
 def _check_presets(names: Iterable[str | None]) -> None:
     for name in names:
-        if name and name not in presets():
+        if name and name not in presets() and name not in RETIRED_PRESETS:
             raise unknown("preset", name, presets())
 
 

@@ -13,6 +13,8 @@ from udg_bench.errors import UserError
 
 Percent = Annotated[float, Field(ge=0, le=100)]
 _MAX_VALUES = 100
+# Stored recipes may have tables for these presets. Each maps to the preset that now takes its table.
+RETIRED_PRESETS = {"cpu": "laptop", "dinov2": None}
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ class MethodTable(Facts, Layer):
         for preset in presets:
             if self.shared_defaults:
                 layers.append(Layer(optimizer=preset.shared_optimizer))
-            layers.append(self.presets.get(preset.name, Layer()))
+            names = [*(old for old, new in RETIRED_PRESETS.items() if new == preset.name), preset.name]
+            layers += [self.presets.get(name, Layer()) for name in names]
         return layers
 
     def dimensions(self) -> dict[str, Dimension] | None:

@@ -60,7 +60,7 @@ class Evaluator(ABC):
         self.config, self.n_classes, self.seed, self.training = config, n_classes, seed, training
 
     @classmethod
-    def version_for(cls, n_classes: int, is_vit: bool) -> int:
+    def version_for(cls, n_classes: int, varies_evenly: bool) -> int:
         """Return the version for one task, so that a change to some tasks keeps the other tasks' records valid."""
         return cls.version
 

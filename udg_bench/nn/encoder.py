@@ -170,8 +170,9 @@ class Encoder(nn.Module):
                 f"{self.spec.name} is built for one image size, {self.image_size}, and cannot take views of "
                 f"{images.shape[2]} x {images.shape[3]}. Choose a plain ViT or a convolutional network."
             )
-        if not self.is_vit:
-            images = images.contiguous(memory_format=torch.channels_last)  # convolutions are faster in it
+        # Convolutions are faster in channels-last, but a CPU's BatchNorm then gives less exact float32 gradients.
+        if not self.is_vit and (not self.training or torch.is_autocast_enabled(images.device.type)):
+            images = images.contiguous(memory_format=torch.channels_last)
         if is_native_size or not self.is_vit:
             features: Tensor = backbone(images)
             return features

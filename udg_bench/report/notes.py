@@ -117,8 +117,9 @@ def score_notes(table: Table) -> Iterator[str]:
         yield f"The evaluator's own metrics are means over the targets: {', '.join(metrics)}."
     for panel, group in groups:
         for setting, cell in group.controls.items():
-            where = ", ".join(filter(None, [panel.title, setting]))
-            yield f"No pretraining scores {cell.summary.text()} over {plural(cell.summary.n, 'seed')} ({where})."
+            where = ", ".join(filter(None, [panel.title if len(table.panels) > 1 else "", setting]))
+            score = f"No pretraining scores {cell.summary.text()} over {plural(cell.summary.n, 'seed')}"
+            yield f"{score} ({where})." if where else f"{score}."
     yield from row_notes(rows)
 
 

@@ -154,6 +154,8 @@ def headline(table: Table, panel: Panel) -> list[str]:
     gain = leader.cell.minus(group.control) if group.control else None
     if GAIN in leader.row.cells:
         gain = leader.row.cells[GAIN].estimate
+    if not gain and group.controls:  # one for each setting of an ablation, which the notes give
+        return [lead]
     if not gain:
         missing = "erm" if panel.evaluator == "finetune" else "no-pretrain"
         return [lead, f"Its gain is unknown without a matching {missing} run."]

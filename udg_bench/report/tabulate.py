@@ -187,7 +187,7 @@ class Tabulator:
             rows.append(row)
         group = Group(rows, identity=results[0].group_but_evaluator)
         group.changes = names.group_overrides([self._plainest(results)])
-        for result in results:
+        for result in sorted(results, key=lambda result: result.place):
             # An ablation of the backbone or the evaluator has a control for each value.
             keys = sorted(key for key in result.varied - result.searched if not key.startswith(_PRETRAINING))
             control = result.control_among(self._controls.get(result.split, ()))

@@ -203,11 +203,17 @@ class Evaluate(Portable):
     @property
     def identity(self) -> str:
         """The identity of the code that extracts features and evaluates them."""
-        return self._identity(self.pretrain.init.is_vit)
+        return self._identity(self._varies_evenly)
 
-    def _identity(self, is_vit: bool) -> str:
+    @property
+    def _varies_evenly(self) -> bool:
+        """Whether all features have a similar spread. A few can dominate in a pretrained ViT's mean over patches."""
+        init = self.pretrain.init
+        return init.is_vit and not (init.imported and init.pooling != "token")
+
+    def _identity(self, varies_evenly: bool) -> str:
         machinery = (*versions.EMBEDDING, *versions.TRAINING) if self.trains else versions.EMBEDDING
-        version = self.evaluator.cls.version_for(len(self.split.classes), is_vit)
+        version = self.evaluator.cls.version_for(len(self.split.classes), varies_evenly)
         return versions.identity([self.evaluator.code.identity, encoder_code().identity], version, *machinery)
 
     @property
@@ -218,7 +224,7 @@ class Evaluate(Portable):
     @cached_property
     def _code(self) -> str:
         # With very few labels, `linear.min_std` can change a ViT's score too, so earlier ones are not reused.
-        identity = self._identity(self.pretrain.init.is_vit and len(self.split.labeled) >= _FEW_LABELS)
+        identity = self._identity(self._varies_evenly and len(self.split.labeled) >= _FEW_LABELS)
         return identity if self.pretrain.init.is_cached else identity + random_id()
 
     def device(self, workspace: Workspace, encoder_id: str) -> Device:

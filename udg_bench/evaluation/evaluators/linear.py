@@ -45,9 +45,9 @@ class LinearProbe(Evaluator):
         min_std: UnitInterval = _MIN_STD  # floor of the features' standard deviations, relative to their RMS
 
     @classmethod
-    def version_for(cls, n_classes: int, is_vit: bool) -> int:
-        """Version 2 corrects the solver for many classes. Version 3 adds `min_std`, which a ViT's features clear."""
-        if not is_vit:
+    def version_for(cls, n_classes: int, varies_evenly: bool) -> int:
+        """Version 2 corrects the solver for many classes. Version 3 adds `min_std`, which even features clear."""
+        if not varies_evenly:
             return cls.version + 2
         return cls.version + 1 if n_classes >= _MANY_CLASSES else cls.version
 

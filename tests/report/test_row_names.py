@@ -117,6 +117,6 @@ def test_an_ablation_of_the_evaluator_has_a_control_for_each_value(board):
         save([record("no-pretrain", "art", 20 + int(c), settings={"linear.c": c}, **shared)])
     notes = [note for note in board()[0]["notes"] if note.startswith("No pretraining")]
     assert [(note.split()[3], note.split()[-1]) for note in notes] == [
-        ("21.0", "linear.c=1.0)."),
-        ("29.0", "linear.c=9.0)."),
+        ("21.0", "(linear.c=1.0)."),
+        ("29.0", "(linear.c=9.0)."),
     ]

@@ -85,7 +85,7 @@ GRID = [at_rate(method, rate) for method in METHODS for rate in RATES]
 
 
 def read_scores() -> dict[str, dict[int, float]]:
-    """By the trial's name and the per cent of labels."""
+    """Return the accuracies by trial and label percentage."""
     scores: dict[str, dict[int, float]] = {}
     with SCORES.open(encoding="utf-8", newline="") as file:
         for line in csv.DictReader(file):
@@ -112,7 +112,7 @@ def measure(trial: Trial, data: str, precision: str) -> None:
 
 
 def chosen_rates(scores: dict[str, dict[int, float]]) -> dict[str, float]:
-    """The rate with the best mean over the amounts of labels, for each method that has tried them all."""
+    """Return the learning rate with the best mean over the label fractions, for each method that has tried them all."""
     chosen = {}
     for method in METHODS:
         if all(at_rate(method, rate).name in scores for rate in RATES):

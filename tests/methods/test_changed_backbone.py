@@ -134,3 +134,10 @@ def test_a_teacher_that_is_scored_at_the_end_is_scored_along_the_way(name):
     torch.nn.init.zeros_(method.encoder.backbone.norm.weight)  # the student's alone
     found = scored_encoder(method, method.encoder.spec)
     assert found.sha256() == method.teacher.network[0].sha256() != method.encoder.sha256()
+
+
+def test_the_manuals_simclr_with_the_style_mix_differs_from_simclr_only_by_the_mix(run_tiny):
+    example("simclr-stylemix")
+    mixed, plain = run_tiny(["simclr-stylemix", "simclr-v2"], plugins="example.py")
+    assert mixed["settings"] == plain["settings"]
+    assert mixed["encoder_sha256"] != plain["encoder_sha256"]

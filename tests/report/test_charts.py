@@ -65,6 +65,15 @@ def test_labels_draws_the_tables_means_and_intervals_in_one_column(cli, plot):
     assert len(points(plot("labels", "--rows=mae").axes[0])) == 2
 
 
+def test_a_row_has_one_name_in_every_panel_and_the_control_is_drawn_once(plot):
+    save_scores()
+    save(row("mae", [70], evaluator="finetune"))
+    save(row("mae", [40], variant={"budget.steps": 7}, settings={"budget.steps": 7}))
+    figure = plot("labels")
+    names = [" ".join(text.get_text().split()) for text in figure.legends[0].texts]
+    assert [name.partition(" (ViT")[0] for name in names] == ["MAE", "DiMAE", "No pretraining", "MAE (budget.steps=7)"]
+
+
 def test_compute_draws_each_gain_at_its_flops_with_the_controls_line(plot):
     save_scores()
     (axes,) = plot("compute", "--fractions=5").axes

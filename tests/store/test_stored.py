@@ -13,6 +13,7 @@ from udg_bench.config.settings import Optimizer
 from udg_bench.data.catalog import Catalog
 from udg_bench.engine.optim import ScheduledOptimizer
 from udg_bench.engine.snapshot import restore
+from udg_bench.hashing import digest, file_digest
 from udg_bench.progress import Progress
 from udg_bench.store.cache import Cache
 from udg_bench.store.checkpoints import read_checkpoint
@@ -161,3 +162,18 @@ def test_a_packed_record_is_found_by_its_id_however_its_file_was_saved(cli, run_
     assert udg_bench.load_encoder("exported").sha256() == record["encoder_sha256"]
     assert "It agrees" in cli("rerun", record["id"][:6], f"--data={tiny}").stdout
     refused(cli("predictions", "abcdef", "--out=x.csv"), "No record in results")
+
+
+def test_an_array_that_an_earlier_release_cached_cut_short_is_built_again(run_tiny):
+    before = run_tiny()
+    for path in Path("cache").rglob("thumbnails.npy"):
+        path.write_bytes(path.read_bytes()[:200])
+        manifest = json.loads(path.with_name("artifact.json").read_text())
+        manifest["files"][path.name] = file_digest(path)
+        manifest["sha256"] = digest({key: manifest[key] for key in ("code", "created", "info", "files")})
+        path.with_name("artifact.json").write_text(json.dumps(manifest))
+    for folder in Path("cache/scans").iterdir():  # so that the search for copies runs again
+        if not any(folder.rglob("thumbnails.npy")):
+            shutil.rmtree(folder)
+    assert run_tiny() == before
+    assert min(path.stat().st_size for path in Path("cache").rglob("thumbnails.npy")) > 200

@@ -15,9 +15,10 @@ from matplotlib.ticker import LogLocator
 
 from udg_bench.errors import UserError, listing
 from udg_bench.report.figures import CHARACTER_WIDTH, add_legend, canvas, series_style, wrap
+from udg_bench.report.formats.text import shown_groups
 from udg_bench.report.notes import MIXED_CODE, RECONSTRUCTED, SAW_TARGET
 from udg_bench.report.row_identity import grouped
-from udg_bench.report.table import GAIN, Group, Row, Table, TableCell
+from udg_bench.report.table import GAIN, Group, Panel, Row, Table, TableCell
 
 COLUMN_WIDTH = 3.25  # inches, like the other sizes
 _NAME_WIDTH, _LINE_HEIGHT = 1.4, 0.125  # for the names beside a compute panel
@@ -52,7 +53,10 @@ class SeriesNames:
     """Names a table's rows. A figure has no group headings, so a name includes what its heading would say."""
 
     def __init__(self, table: Table) -> None:
-        rows = {self._key(g, row): (g, row) for panel in table.panels for g in panel.measured for row in g.rows}
+        # A heading says only what differs within its panel, so a row is named by its most detailed one.
+        groups = sorted((g for panel in table.panels for g in panel.measured), key=lambda group: len(group.setting))
+        rows = {self._key(group, row): (group, row) for group in groups for row in group.rows}
+        self._table = table
         # The most common setting is stated once, in the title.
         usual = Counter(group.setting for group, _ in rows.values()).most_common(1)[0][0]
         self.table_title = f"{table.title}, {usual}" if usual else table.title
@@ -62,7 +66,7 @@ class SeriesNames:
         titles = Counter((row.title, group.setting) for group, row in rows.values())
         self._names = {}
         for key, (group, row) in rows.items():
-            heading = "" if group.setting == usual else group.setting or "default settings"
+            heading = "" if group.setting == usual else group.setting or ("" if row.is_control else "default settings")
             # The title of a control already names its backbone.
             if titles[row.title, group.setting] > 1 or (len(backbones) > 1 and not row.is_control):
                 heading = group.setup
@@ -75,7 +79,8 @@ class SeriesNames:
     def _key(group: Group, row: Row) -> Hashable:
         return group.identity, row.name, row.backbone, row.init
 
-    def rows(self, groups: Sequence[Group]) -> list[tuple[str, Row]]:
+    def rows(self, panel: Panel) -> list[tuple[str, Row]]:
+        groups = (group for group in shown_groups(self._table, panel) if not group.source)
         return [(self._names[self._key(group, row)], row) for group in groups for row in group.rows]
 
 
@@ -91,7 +96,7 @@ def label_charts(table: Table) -> Iterator[Chart]:
             chart = Chart(names.table_title, alike[0].evaluator_title, x_label, f"{table.heading(column)} accuracy (%)")
             for panel in alike:
                 x = panel.shots or 100 * (panel.fraction or 0)
-                for name, row in names.rows(panel.measured):
+                for name, row in names.rows(panel):
                     if column not in row.cells:
                         chart.omitted.append(name)
                         continue
@@ -107,7 +112,7 @@ def compute_charts(table: Table) -> Iterator[Chart]:
     names = SeriesNames(table)
     for panel in table.panels:
         chart = Chart(names.table_title, panel.title, "Pretraining compute (TFLOP)", "Gain (points)", baseline=0)
-        for name, row in names.rows(panel.measured):
+        for name, row in names.rows(panel):
             if row.tflop and GAIN in row.cells:
                 chart.series[name] = [Point(row.tflop, row.cells[GAIN])]
             elif not row.is_control:
@@ -200,7 +205,7 @@ def draw(kind: str, charts: Sequence[Chart], out: Path) -> None:
         notes = ["Bars: 95% intervals."] if any(cell.interval for cell in cells) else []
         if any(len(cell.by_seed) == 1 for cell in cells):
             notes.append("Hollow markers: one seed.")
-        notes += [f"{mark} {note}" for mark, note in _MARKS.items() if any(mark in name for name in names)]
+        notes += [f"{mark}{note}" for mark, note in _MARKS.items() if any(mark in name for name in names)]
         add_legend(figure, handles, " ".join(notes))
 
 

@@ -165,15 +165,16 @@ def test_a_packed_record_is_found_by_its_id_however_its_file_was_saved(cli, run_
 
 
 def test_an_array_that_an_earlier_release_cached_cut_short_is_built_again(run_tiny):
-    before = run_tiny()
-    for path in Path("cache").rglob("thumbnails.npy"):
-        path.write_bytes(path.read_bytes()[:200])
+    (before,) = run_tiny()
+    arrays = {path: path.read_bytes() for path in Path("cache").rglob("*.npy")}
+    for path, content in arrays.items():
+        path.write_bytes(content[:-10])
         manifest = json.loads(path.with_name("artifact.json").read_text())
         manifest["files"][path.name] = file_digest(path)
         manifest["sha256"] = digest({key: manifest[key] for key in ("code", "created", "info", "files")})
         path.with_name("artifact.json").write_text(json.dumps(manifest))
-    for folder in Path("cache/scans").iterdir():  # so that the search for copies runs again
-        if not any(folder.rglob("thumbnails.npy")):
-            shutil.rmtree(folder)
-    assert run_tiny() == before
-    assert min(path.stat().st_size for path in Path("cache").rglob("thumbnails.npy")) > 200
+    shutil.rmtree("cache/scores")
+    assert run_tiny()[0]["hits"] == before["hits"]
+    features = [path for path in arrays if path.name == "features.npy"]
+    assert features
+    assert all(path.read_bytes() == arrays[path] for path in features)

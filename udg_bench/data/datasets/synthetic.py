@@ -201,9 +201,8 @@ SPECTRA = Definition(
     counts=dict.fromkeys(FILTERS, len(SHAPES) * sum(PER_SPLIT.values())),
     synthetic=True,
     remark=(
-        "This is a positive control, built to suit DiMAE. The amplitudes of blend are a mix of those of soft, sharp "
-        "and ringing, as DiMAE assumes. Those of streaked are not. The shapes are so simple that a random network "
-        "nearly solves blend, which leaves pretraining little to gain. So compare DiMAE with MAE there."
+        "This positive control is built to suit DiMAE, which should beat MAE on blend: its Fourier amplitudes mix "
+        "those of the sources. Streaked's do not. Even a random network nearly solves blend."
     ),
     read=_read,
     generate=partial(_generate, "spectra", FILTERS, draw_spectra),

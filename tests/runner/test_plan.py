@@ -1,5 +1,7 @@
 """One run compares several initial weights or evaluators, and records the options that made it."""
 
+import re
+
 import timm
 import torch
 from helpers import Told
@@ -55,3 +57,13 @@ def test_a_record_keeps_the_options_that_affect_its_row_and_no_path(run_tiny, tm
     assert control["options"].items() >= {"init": "mine.pth", "backbone": "test_vit", "skip-unreadable": True}.items()
     assert control["options"]["set"] == facts
     assert mae["options"]["set"] == facts | {"method.mask_ratio": 0.5}
+
+
+def test_a_vit_and_a_resnet_are_ranked_against_each_other_with_their_sizes(cli, run_tiny, tiny):
+    for name, backbone in (("vit", "vit_w16_d1_h2_p8"), ("resnet", "test_resnet")):
+        cli("export", run_tiny(backbone=backbone)[0]["encoder_id"], f"--out={name}")
+    options = ["--protocol=folder-cross", f"--data={tiny}", "--preset=smoke", "--targets=photo", "--fractions=9"]
+    printed = cli("run", *options, "--init=vit", "--init=resnet").stdout
+    assert re.search(r"Encoder +Params .* Rank", printed)
+    assert " leads with " in printed or " tie at " in printed
+    assert "only within their group" not in printed

@@ -101,7 +101,9 @@ class Result:
 
     @property
     def shared_but_encoder(self) -> Values:
-        return frozenset(pair for pair in self.shared if not pair[0].startswith(("backbone.", "pooling", "weights")))
+        """The group's settings without those of the encoder, on which the shipped probe's version also depends."""
+        prefixes = ("backbone.", "pooling", "weights", *([] if self.code.edited else ["linear.code_id"]))
+        return frozenset(pair for pair in self.shared if not pair[0].startswith(prefixes))
 
     @cached_property
     def conditions(self) -> Hashable:

@@ -163,6 +163,8 @@ def _jobs(plan: Plan, graph: Graph, pending: Pending) -> Iterator[tuple[str, str
     resumed = sum(checkpointed_steps(plan.workspace.cache, job.address(plan.workspace)) > 0 for job in jobs)
     if resumed:
         parts.append(f"{resumed} from a checkpoint")
+    if any(job.device(plan.workspace) != plan.workspace.device for job in jobs):
+        parts.append("some in float32")
     yield "pretrain", "; ".join(parts)
 
     evaluators = Counter(cell.planned.evaluator for cell in graph.cells if cell not in pending.cached)

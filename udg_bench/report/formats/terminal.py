@@ -160,7 +160,8 @@ def report(records: Sequence[Record], planned: Sequence[Planned]) -> Iterator[Te
             table.hidden_columns.append(SOURCE_VAL)
         if len(seed_counts) == 1 and not table.is_ablation:
             table.hidden_columns.append(SEEDS)
-            units = UNITS.replace("seeds", plural(seed_counts.pop(), "seed"))
+            count = seed_counts.pop()
+            units = UNITS.replace("seeds", f"{count} seeds") if count > 1 else "Accuracy (%), one seed"
         rank(table)
 
         yield _title(table, f"{table.panels[0].title}." if len(table.panels) == 1 else "", f"{units}.")

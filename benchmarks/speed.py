@@ -107,6 +107,7 @@ def pretraining(ours, theirs, options, cache):
 def title_command(data, cache, results):
     """What it printed."""
     command = [sys.executable, "-m", "udg_bench", "run", "--method=dimae", "--protocol=pacs-cross", "--device=cpu"]
+    command += ["--precision=float32"]  # as the baseline
     command += [f"--data={data}", f"--cache={cache}", f"--results={results}"]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
 

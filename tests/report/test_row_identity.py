@@ -37,12 +37,12 @@ def test_labels_sources_and_datasets_are_called_what_they_are(board):
         save(row("a", [60], data_name=name, data_sha256=digit * 64, created=created))
     tables = board()
     assert [table["title"] for table in tables] == [
-        "folder-cross, preset cpu",
-        "folder-cross on birds, preset cpu, version 1 of its data or definition (2031-02-01, data 99999999)",
-        "folder-cross on birds, preset cpu, version 2 of its data or definition (2031-03-01, data 11111111)",
-        "folder-cross on cars, preset cpu",
-        "folder-cross, labels of few.txt, preset cpu",
-        "folder-cross, source photo, preset cpu",
+        "folder-cross, preset laptop",
+        "folder-cross on birds, preset laptop, version 1 of its data or definition (2031-02-01, data 99999999)",
+        "folder-cross on birds, preset laptop, version 2 of its data or definition (2031-03-01, data 11111111)",
+        "folder-cross on cars, preset laptop",
+        "folder-cross, labels of few.txt, preset laptop",
+        "folder-cross, source photo, preset laptop",
     ]
     assert [(panel["labels"], panel["label_fraction"]) for panel in tables[0]["panels"]] == [
         *(("1 shot", None), ("3 shots", None), ("5% of labels", 0.05)),

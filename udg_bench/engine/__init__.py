@@ -1,1 +1,1 @@
-"""The device, the process group, optimisers and the one training loop."""
+"""The device, the process group, optimizers and the one training loop."""

@@ -107,7 +107,7 @@ class Result:
 
     @cached_property
     def conditions(self) -> Hashable:
-        """What separates groups besides settings: tuning, other pretraining data, or an unfinished pretraining."""
+        """The tuning, pretraining data and pretraining progress, which separate groups as settings do."""
         return self.tuning, self.record.pretrain_data and self.record.pretrain_data.sha256, self.record.progress
 
     @property

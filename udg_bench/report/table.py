@@ -213,7 +213,7 @@ class Group:
 
     @property
     def control(self) -> TableCell | None:
-        """In an ablation, the score without pretraining, if one control serves the whole grid."""
+        """An ablation's score without pretraining, if one control serves the whole grid."""
         return self.controls.get("")
 
     @property
@@ -232,7 +232,7 @@ class Panel:
     evaluator: str  # empty if a paper does not say
     shots: int | None = None
     label_list: Named | None = None
-    n_labeled: int | None = None  # the size of the label list
+    label_counts: tuple[int, ...] = ()  # from the label list, whose share differs between targets
     groups: list[Group] = field(default_factory=list)
     subject: str = ""  # in an ablation, the method's id and the target
     subject_title: str = ""
@@ -243,7 +243,9 @@ class Panel:
         if self.mean_of:
             return self.mean_of
         if self.label_list:
-            return f"{plural(self.n_labeled or 0, 'label')} of {self.label_list.name}"
+            fewest, most = min(self.label_counts), max(self.label_counts)
+            count = plural(most, "label") if fewest == most else f"{fewest:,} to {most:,} labels"
+            return f"{count} of {self.label_list.name}"
         return plural(self.shots, "shot") if self.shots else f"{100 * (self.fraction or 0):g}% of labels"
 
     @property

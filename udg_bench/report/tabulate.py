@@ -224,8 +224,8 @@ class Tabulator:
 
 def _panel(results: Sequence[Result]) -> Panel:
     first = results[0].record
-    count = max(result.record.n_labeled for result in results) if first.label_list else None
-    return Panel(first.label_fraction, first.evaluator, first.shots, first.label_list, count)
+    counts = tuple(result.record.n_labeled for result in results)
+    return Panel(first.label_fraction, first.evaluator, first.shots, first.label_list, counts)
 
 
 def _add_seed(row: Row, column: str, value: float, records: list[Record], weights: dict[str, float]) -> TableCell:

@@ -67,7 +67,7 @@ class Configured(Portable):
 
 @dataclass(frozen=True, eq=False)
 class ResolvedMethod(Configured):
-    """One row of a table."""
+    """A method with all of its settings and evaluators, which makes one table row."""
 
     table: MethodTable
     settings: Settings

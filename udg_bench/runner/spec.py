@@ -119,7 +119,7 @@ class Execution:
 
 @dataclass(frozen=True)
 class RunSpec(Execution):
-    """What to run, validated as far as possible without torch."""
+    """The options of a run, validated as far as possible without torch."""
 
     methods: tuple[str, ...] = repeated(
         partial(parse.names, what="methods"),

@@ -134,7 +134,9 @@ class Checks:
             together = self._trained.embed(self._images)
             alone = torch.cat([self._trained.embed(image[None]) for image in self._images])
         gap = (together - alone).abs().max() / together.abs().max().clamp(min=1e-12)
-        _require(gap < 1e-3, f"an image's features change by {gap:.1e} of their scale with its neighbours")
+        _require(
+            gap < 1e-3, f"an image's features change by {gap:.1e} of their scale with the other images of its batch"
+        )
 
     def _repeats(self) -> None:
         first, second = tensors_of(self._trained), tensors_of(self._train())

@@ -42,7 +42,7 @@ class HubFile:
 
 
 class DownloadError(Exception):
-    """One source failed; another may work."""
+    """A download from one source failed. Another source may work."""
 
 
 class _InterruptedError(DownloadError):

@@ -135,7 +135,7 @@ class CsvTable:
 
 @dataclass(frozen=True)
 class JsonLinesTable:
-    """One JSON object a line, whose keys are the headings. A missing key or `null` is an empty cell."""
+    """A JSON Lines file, whose keys are the headings. A missing key or `null` is an empty cell."""
 
     file: TextFile
 

@@ -17,14 +17,15 @@ from tempfile import TemporaryDirectory
 
 from udg_bench.data.datasets import DATASETS
 from udg_bench.hashing import digest
+from udg_bench.store.results import read_packed
 
 REPEATS = 5
-SAMPLE = min((Path(__file__).parents[1] / "results/runs/pacs-cross/dimae").glob("*.json"))
+SAMPLE = read_packed(min(Path(__file__).parents[1].glob("results/runs/pacs-cross/small-dimae-*.jsonl")))[0]
 
 
 def fill(folder):
     """125 methods, 4 targets, 4 fractions and 5 seeds, with random scores."""
-    sample, rng, domains = json.loads(SAMPLE.read_text()), random.Random(0), DATASETS["pacs"].domains
+    sample, rng, domains = SAMPLE.dump(), random.Random(0), DATASETS["pacs"].domains
     for method, target, fraction, seed in itertools.product(range(125), domains, (0.01, 0.05, 0.1, 1.0), range(5)):
         bits, name = rng.getrandbits(sample["total"]), f"method-{method}" if method else "no-pretrain"
         correct, hits = bits.bit_count(), (bits << -sample["total"] % 8).to_bytes(-(-sample["total"] // 8))

@@ -120,6 +120,7 @@ def test_help_and_list_do_not_import_torch(arguments):
     assert done.returncode == 0
     assert "click" in imported
     assert not {"torch", "pandas"} & imported
+    assert "numpy" not in imported or "--help" not in arguments
 
 
 @pytest.mark.parametrize("module", ["udg_bench.errors", "torch._C"])

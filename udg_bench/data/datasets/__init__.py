@@ -5,9 +5,12 @@
 
 from functools import partial
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from udg_bench.config.registry import Registry
-from udg_bench.data.definition import Definition
+
+if TYPE_CHECKING:
+    from udg_bench.data.definition import Definition
 
 _DEFINITIONS = {
     "camelyon17": "local:CAMELYON17",
@@ -22,6 +25,6 @@ _DEFINITIONS = {
     "terra-incognita": "local:TERRA_INCOGNITA",
     "vlcs": "local:VLCS",
 }
-DATASETS: Registry[Definition] = Registry(
+DATASETS: "Registry[Definition]" = Registry(
     "dataset", {name: partial(resolve_name, f"{__name__}.{place}") for name, place in _DEFINITIONS.items()}
 )

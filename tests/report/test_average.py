@@ -92,7 +92,7 @@ def test_the_printed_command_runs_a_row_on_the_dataset_that_it_lacks(cli, record
 
 def test_what_cannot_be_averaged(cli):
     save(row("a", [50], **BIRDS), row("a", [50], **CARS, preset="paper"))
-    refused(cli("leaderboard", BOTH), "at one preset", "birds: cpu", "cars: paper")
+    refused(cli("leaderboard", BOTH), "at one preset", "birds: laptop", "cars: paper")
     refused(cli("leaderboard", "--average=birds,car"), "Did you mean 'cars'")
     refused(cli("leaderboard", "--average=birds"), "two or more")
     refused(cli("leaderboard", BOTH, "--protocol=birds"), "Leave out --protocol")

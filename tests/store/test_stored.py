@@ -81,7 +81,8 @@ def test_the_first_releases_encoders_scores_and_checkpoints_are_reused(run_tiny)
     assert (probed["older_code"], probed["created"]) == (["score"], stored.created)
     assert (probed["correct"], probed["hits"]) == (stored.correct, None)
     (file,) = (path for path in Path("out").rglob("*.json") if read_record(path).id == probed["id"])
-    assert len({record.cell for record in with_defaults([stored, read_record(file)])}) == 1
+    same_probe = read_record(file).changed(code=None)  # the probe's floor may move this encoder's scores
+    assert len({record.cell for record in with_defaults([stored, same_probe])}) == 1
     assert (tuned["encoder_id"], tuned["evaluation"]["resumed_at"]) == (stored.encoder_id, 1)
     assert run_tiny("mae", fractions=5, seeds=1, **options)[0]["pretraining"]["resumed_at"] == 1
 

@@ -13,7 +13,7 @@ from udg_bench.report.table import COMPUTE, PARAMS, RANK, SEEDS, SOURCE_VAL, TIE
 
 _LINES_PER_FLOAT = 43
 _LINES_PER_CHOSEN_FLOAT = 48  # a table from a layout should stay whole, and may fill its page
-_NOTE_CHARACTERS_PER_LINE = 130
+_NOTE_CHARACTERS_PER_LINE, _CAPTION_CHARACTERS_PER_LINE = 130, 70
 _SIGNS = {
     **{sign: "\\" + sign for sign in "#$%&_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after a line break, these would be read as its options
@@ -122,7 +122,7 @@ def _floats(table: Table) -> Iterator[str]:
     """Yield a table's floats. Blocks with the same columns share a tabular, so that they line up and shrink alike."""
     pages: list[list[tuple[str, list[str]]]] = [[]]
     room = _LINES_PER_CHOSEN_FLOAT if table.chosen_rows else _LINES_PER_FLOAT
-    room -= len(_notes(table)) // _NOTE_CHARACTERS_PER_LINE
+    room -= len(_notes(table)) // _NOTE_CHARACTERS_PER_LINE + len(table.caption) // _CAPTION_CHARACTERS_PER_LINE
     for block in (_block(table, panels) for panels in _side_by_side(table)):
         if pages[-1] and sum(_height(lines) for _, lines in [*pages[-1], block]) > room:
             pages.append([])

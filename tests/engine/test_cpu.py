@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import make_method
 
+import udg_bench
 from udg_bench.engine import device
 from udg_bench.engine.device import Device
 from udg_bench.evaluation.features import extract
@@ -88,3 +89,18 @@ def test_onednn_and_channels_last_give_timms_features(monkeypatch, backbone):
     with torch.profiler.profile() as profile:
         np.testing.assert_allclose(extract(encoder, pixels), expected, atol=1e-4)
     assert any(event.name == "aten::mkldnn_linear" for event in profile.events()) == (backbone != "resnet10t")
+
+
+def test_a_loss_that_cannot_run_in_bf16_is_told_the_way_out(bf16_cpu, run_tiny):
+    @udg_bench.register_method("numpy")
+    class WithNumpy(udg_bench.LoopMethod):
+        def build(self):
+            self.head = torch.nn.Linear(self.encoder.width, 2)
+
+        def loss(self, batch):
+            outputs = self.head(self.encoder(batch.views[0]))
+            return (outputs - outputs.detach().numpy().max()).square().mean()
+
+    with pytest.raises(udg_bench.UserError, match="--precision float32"):
+        run_tiny("numpy")
+    assert run_tiny("numpy", precision="float32")

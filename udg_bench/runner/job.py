@@ -169,6 +169,8 @@ class JobTracker:
 def _cause(error: Exception, task: Task) -> str:
     if isinstance(error, UserError):
         return str(error)
+    if "BFloat16" in str(error):
+        return f"{located(error)}; call .float() on that tensor, or add --precision float32"
     if not is_out_of_memory(error):
         return located(error)
     if isinstance(task, Job):

@@ -11,7 +11,7 @@ from udg_bench.report.formats.text import TEXT_COLUMNS, Field, field
 from udg_bench.report.row_identity import grouped
 from udg_bench.report.table import COMPUTE, PARAMS, RANK, SEEDS, SOURCE_VAL, TIED, UNTESTED, Group, Panel, Row, Table
 
-_LINES_PER_FLOAT = 43
+_LINES_PER_FLOAT = 42
 _LINES_PER_CHOSEN_FLOAT = 48  # a table from a layout should stay whole, and may fill its page
 _NOTE_CHARACTERS_PER_LINE, _CAPTION_CHARACTERS_PER_LINE = 130, 70
 _SIGNS = {

@@ -188,6 +188,21 @@ def test_two_frozen_encoders_are_compared(cli):
     refused(cli("compare", "no-pretrain", "no-pretrain"), "NAME@BACKBONE")
 
 
+@pytest.mark.parametrize(
+    ("backbone", "edited", "is_compared"),
+    [("deit_tiny_patch16_224", False, True), ("deit_tiny_patch16_224", True, False), ("resnet50", False, False)],
+)
+def test_the_probes_version_may_differ_only_with_the_encoder(cli, backbone, edited, is_compared):
+    code = {"method": "", "evaluator": "f" * 16, "edited": edited}
+    save(row("mae", [70, 73, 71], backbone="resnet50", code=code))
+    save(row("dimae", [50, 52, 51], backbone=backbone))
+    result = cli("compare", "mae, edited" if edited else "mae", "dimae")
+    if is_compared:
+        assert "mae is better than dimae" in result.stdout
+    else:
+        refused(result, "counts as another")
+
+
 def test_compare_pairs_by_seed_as_scipy_does(cli):
     rng = np.random.default_rng(0)
     scores = rng.integers(30, 70, (5, 2)) + rng.integers(0, 3, (2, 5, 2)) + np.array([4, 0])[:, None, None]

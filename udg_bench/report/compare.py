@@ -106,7 +106,7 @@ def _pairs(sides: Sequence[_Side], a: str, b: str) -> list[tuple[_Side, _Side]]:
         if first.row is second.row:
             return False
         if first.panel.evaluator == second.panel.evaluator:
-            return first.row.plainest.code.evaluator == second.row.plainest.code.evaluator
+            return first.row.plainest.has_same_evaluator_code(second.row.plainest)
         if {a, b} & evaluators:  # a bare evaluator stands for the same row under that evaluator
             is_same = first.row.name == second.row.name or (first.row.is_control and second.row.is_control)
             return across_evaluators and is_same and _is_like_for_like(first, second)

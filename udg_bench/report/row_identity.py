@@ -100,9 +100,21 @@ class Result:
         return _without(self.initialization | self._values("budget"), self.searched_by_any)
 
     @property
+    def uses_shipped_probe(self) -> bool:
+        """Whether the evaluator is the unedited linear probe, whose version depends on the encoder."""
+        return self.record.evaluator == "linear" and not self.code.edited
+
+    def has_same_evaluator_code(self, other: "Result") -> bool:
+        """Return whether the evaluators' code is the same, apart from a version that follows from the encoder."""
+        mine, theirs = ((r.backbone, r.init, r.pooling) for r in (self.record, other.record))
+        if mine != theirs and self.uses_shipped_probe and other.uses_shipped_probe:
+            return True
+        return self.code.evaluator == other.code.evaluator
+
+    @property
     def shared_but_encoder(self) -> Values:
-        """The group's settings without those of the encoder, on which the shipped probe's version also depends."""
-        prefixes = ("backbone.", "pooling", "weights", *([] if self.code.edited else ["linear.code_id"]))
+        """The group's settings without those that follow from the encoder."""
+        prefixes = ("backbone.", "pooling", "weights", *(["linear.code_id"] if self.uses_shipped_probe else []))
         return frozenset(pair for pair in self.shared if not pair[0].startswith(prefixes))
 
     @cached_property

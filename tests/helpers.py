@@ -1,11 +1,13 @@
 import hashlib
 import io
 import zipfile
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
+import pytest
 import torch
 from PIL import Image
 
@@ -14,6 +16,7 @@ from udg_bench.data.sampler import Sources
 from udg_bench.engine.device import Device
 from udg_bench.methods.base import Training
 from udg_bench.progress import Progress
+from udg_bench.runner.checkpoint import CacheCheckpointer
 from udg_bench.runner.rows import Rows
 from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.trial import build_method
@@ -119,3 +122,17 @@ def served(file, server, name, body):
     server.pages[name] = body
     facts = {"size": len(body), "sha256": hashlib.sha256(body).hexdigest()} if file.sha256 else {}
     return replace(file, url=server.url + name, **facts)
+
+
+@contextmanager
+def interrupted_after_step(last):
+    """Write a checkpoint at this step, press Ctrl-C in the next, and expect the interrupt."""
+
+    def is_due(checkpointer, step):
+        if step == last + 1:
+            raise KeyboardInterrupt
+        return step == last
+
+    with pytest.MonkeyPatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(CacheCheckpointer, "is_due", is_due)
+        yield

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import make_method
+from helpers import interrupted_after_step, make_method
 
 import udg_bench
 from udg_bench.engine import device
 from udg_bench.engine.device import Device
 from udg_bench.evaluation.features import extract
-from udg_bench.runner.checkpoint import CacheCheckpointer
 
 
 @pytest.fixture
@@ -62,16 +61,9 @@ def test_cached_float32_work_is_reused_and_only_new_jobs_take_bf16(bf16_cpu, run
     assert precisions(run_tiny("mae", fractions=50)) == [("mae", "bf16", "bf16")]
 
 
-def test_an_interrupted_float32_training_resumes_in_float32(bf16_cpu, run_tiny, monkeypatch):
-    def interrupt(checkpointer, step):
-        if step == 4:
-            raise KeyboardInterrupt
-        return step == 3
-
-    with monkeypatch.context() as patched:
-        patched.setattr(CacheCheckpointer, "is_due", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            run_tiny("mae", precision="float32")
+def test_an_interrupted_float32_training_resumes_in_float32(bf16_cpu, run_tiny):
+    with interrupted_after_step(3):
+        run_tiny("mae", precision="float32")
     shutil.rmtree(Path("cache/logs"))
     (record,) = run_tiny("mae")
     assert (record["pretraining"]["resumed_at"], record["pretraining"]["precision"]) == (3, "float32")

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from udg_bench.runner.checkpoint import CacheCheckpointer
+from helpers import interrupted_after_step
 
 PLUGIN = """
 import random
@@ -53,16 +52,9 @@ def test_the_seed_decides_and_the_callers_generators_are_left_alone(outcome):
     assert all(a != b for a, b in zip(found[0], outcome(seeds=1), strict=True))
 
 
-def test_a_resumed_training_repeats_the_draws(outcome, monkeypatch, run_tiny):
-    def interrupt(checkpointer, step):
-        if step == 4:
-            raise KeyboardInterrupt
-        return step == 3
-
-    with monkeypatch.context() as patched:
-        patched.setattr(CacheCheckpointer, "is_due", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            outcome()
+def test_a_resumed_training_repeats_the_draws(outcome, run_tiny):
+    with interrupted_after_step(3):
+        outcome()
     resumed = outcome()
     assert "1 from a checkpoint" in run_tiny.stderr
     assert "starts over" not in run_tiny.stderr

@@ -11,6 +11,9 @@ from udg_bench.errors import UserError
 from udg_bench.hashing import plain
 
 MAX_IMAGE_SIZE = 1024
+COLUMN_KEYS = ("backbone.name", "backbone.init")  # tables have columns for these, so they make no variant
+RECIPE_PREFIXES = ("method.", "optimizer.")  # the settings that belong to a method
+PRETRAINING_PREFIXES = (*RECIPE_PREFIXES, "budget.")  # the settings that a control does not use
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and standard deviation of each channel
 NORMALIZATIONS: dict[str, Statistics] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),

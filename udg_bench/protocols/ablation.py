@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from udg_bench.config.recipes import Axis, Protocol
 from udg_bench.config.schema import TomlTable
+from udg_bench.config.settings import PRETRAINING_PREFIXES
 from udg_bench.errors import UserError
 
 
@@ -17,8 +18,7 @@ class Point:
     @property
     def outside_pretraining(self) -> TomlTable:
         """The overrides that also affect an encoder that is not pretrained."""
-        pretraining = ("method.", "optimizer.", "budget.")
-        return {key: value for key, value in self.overrides.items() if "." in key and not key.startswith(pretraining)}
+        return {k: v for k, v in self.overrides.items() if "." in k and not k.startswith(PRETRAINING_PREFIXES)}
 
 
 def points(protocol: Protocol) -> list[Point]:

@@ -10,13 +10,13 @@ from udg_bench.config import lookup
 from udg_bench.config.recipes import Sizes
 from udg_bench.config.resolve import resolve, with_protocol
 from udg_bench.config.schema import TomlTable, build, dotted, parse_value
+from udg_bench.config.settings import COLUMN_KEYS, RECIPE_PREFIXES
 from udg_bench.hashing import plain
 from udg_bench.progress import value_text
-from udg_bench.report.row_identity import CONTROLS, NAMED_IN_COLUMNS, Result
+from udg_bench.report.row_identity import CONTROLS, Result
 from udg_bench.store.migrations import recorded_options
 from udg_bench.store.records import Record
 
-_RECIPE = ("method.", "optimizer.")
 _methods, _protocols, _presets = cache(lookup.built_in_methods), cache(lookup.protocols), cache(lookup.presets)
 _preset_chain = cache(lookup.preset_chain)
 
@@ -91,11 +91,11 @@ def row_options(result: Result, method: str = "", fractions: Sequence[float] | N
     record = result.record
     options = recorded_options(record)
     overrides = _differences_from_defaults(record) | options.pop("set", {})
-    backbone, init = (overrides.pop(key, None) for key in NAMED_IN_COLUMNS)
+    backbone, init = (overrides.pop(key, None) for key in COLUMN_KEYS)
     if (backbone or init) and record.init != "scratch" and not record.at_own_size:
         overrides["backbone.image_size"] = record.settings["backbone"]["image_size"]  # or they would run at their own
     overrides = {
-        k: v for k, v in overrides.items() if k not in result.varied and not (method and k.startswith(_RECIPE))
+        k: v for k, v in overrides.items() if k not in result.varied and not (method and k.startswith(RECIPE_PREFIXES))
     }
     if fractions is None:
         fractions = [record.label_fraction] if record.label_fraction else []

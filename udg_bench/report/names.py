@@ -11,14 +11,14 @@ from typing import Any
 
 from udg_bench.config import lookup
 from udg_bench.config.recipes import MethodTable
+from udg_bench.config.settings import COLUMN_KEYS, RECIPE_PREFIXES
 from udg_bench.progress import UPPER_BOUND, row_name, tuned, value_text
 from udg_bench.report.commands import weights_file
-from udg_bench.report.row_identity import CONTROLS, NAMED_IN_COLUMNS, Result, Values, grouped
+from udg_bench.report.row_identity import CONTROLS, Result, Values, grouped
 from udg_bench.report.table import BACKBONE, INIT, Group, Row, Table
 from udg_bench.store.records import Record
 
 REFERENCE = " (reference)"  # follows a reference row's name if the user has a row of that name
-_RECIPE = ("method.", "optimizer.")
 _LETTERS = {"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H", "giant": "g"}
 _SIZE = f"(?P<size>{'|'.join(_LETTERS)})"
 _MODELS = {
@@ -150,7 +150,7 @@ def make_distinct(results: Sequence[Result], names: Sequence[str]) -> list[str]:
 
 def _differences(settings: Sequence[Values]) -> list[dict[str, str]]:
     common = frozenset.intersection(*settings)
-    return [{key: value for key, value in own - common if key not in NAMED_IN_COLUMNS} for own in settings]
+    return [{key: value for key, value in own - common if key not in COLUMN_KEYS} for own in settings]
 
 
 def _assignments(settings: dict[str, Any]) -> str:
@@ -163,7 +163,7 @@ def _row_overrides(result: Result) -> dict[str, Any]:
     return {
         key: value
         for key, value in result.variant.items()
-        if (uses_recipe if key.startswith(_RECIPE) else key in result.searched_by_any)
+        if (uses_recipe if key.startswith(RECIPE_PREFIXES) else key in result.searched_by_any)
     }
 
 
@@ -174,7 +174,7 @@ def group_overrides(results: Sequence[Result]) -> dict[str, Any]:
         key: value
         for result in results
         for key, value in result.variant.items()
-        if key.startswith(sections) and key not in (*NAMED_IN_COLUMNS, "backbone.image_size", *result.searched_by_any)
+        if key.startswith(sections) and key not in (*COLUMN_KEYS, "backbone.image_size", *result.searched_by_any)
     }
 
 
@@ -192,7 +192,9 @@ def name_rows(table: Table) -> None:
         results = [min((row.plainest for row in rows), key=lambda result: len(result.variant)) for rows in same_rows]
         # An override of the recipe that every pretrained row has moves to the heading.
         first, *rest = [_row_overrides(r) for r in results if r.record.method not in CONTROLS] or [{}]
-        common = {k: v for k, v in first.items() if k.startswith(_RECIPE) and all((k, v) in o.items() for o in rest)}
+        common = {
+            k: v for k, v in first.items() if k.startswith(RECIPE_PREFIXES) and all((k, v) in o.items() for o in rest)
+        }
         titles = make_distinct(results, [row_title(r, common, _subject(r, weights_only)) for r in results])
         short_ids = make_distinct(results, [row_title(result, common, result.record.method) for result in results])
         for rows, result, title, short_id in zip(same_rows, results, titles, short_ids, strict=True):

@@ -11,7 +11,6 @@ from udg_bench.store.records import CodeIdentity, Record
 T = TypeVar("T")
 Values = frozenset[tuple[str, str]]  # settings, as pairs of full key and value
 CONTROLS = ("no-pretrain", "erm")
-NAMED_IN_COLUMNS = ("backbone.name", "backbone.init")
 _sections: dict[tuple[str, str], Values] = {}  # memoized, because thousands of records share a few sections
 
 

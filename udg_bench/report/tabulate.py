@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from udg_bench.config.schema import dotted
+from udg_bench.config.settings import PRETRAINING_PREFIXES
 from udg_bench.data.datasets import DATASETS
 from udg_bench.data.names import canonical
 from udg_bench.progress import value_text
@@ -18,8 +19,6 @@ from udg_bench.report.row_identity import CONTROLS, Result, full_key, grouped
 from udg_bench.report.stats import DIFFERENCE, UNBOUNDED
 from udg_bench.report.table import AVERAGE, GAIN, OVERALL, SOURCE_VAL, Group, MissingCells, Panel, Row, Table, TableCell
 from udg_bench.store.records import Record, with_defaults, with_known_leaks
-
-_PRETRAINING = ("method.", "optimizer.", "budget.")  # the sections that a control does not use
 
 
 class _Pooled(NamedTuple):
@@ -189,7 +188,7 @@ class Tabulator:
         group.changes = names.group_overrides([self._plainest(results)])
         for result in sorted(results, key=lambda result: result.place):
             # An ablation of the backbone or the evaluator has a control for each value.
-            keys = sorted(key for key in result.varied - result.searched if not key.startswith(_PRETRAINING))
+            keys = sorted(key for key in result.varied - result.searched if not key.startswith(PRETRAINING_PREFIXES))
             control = result.control_among(self._controls.get(result.split, ()))
             if control and not control.record.ablation:
                 settings = dotted(result.record.settings)

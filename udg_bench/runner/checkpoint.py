@@ -33,18 +33,13 @@ _MAX_OVERHEAD = 0.015  # the share of a training's time that checkpoints may tak
 _SPEED_STEPS = 20  # a GPU runs behind the host, so the speed is averaged over several steps
 
 
-def _folder(cache: Cache, job: Address) -> Path:
-    return cache.folder(replace(job, kind="checkpoints"))
-
-
-def _folders(cache: Cache, job: Address) -> list[Path]:
-    """Return a training's checkpoint folder, and any that an earlier release used for it."""
-    return [_folder(cache, job), *cache.alias_folders(replace(job, kind="checkpoints"))]
+def _checkpoints(job: Address) -> Address:
+    return replace(job, kind="checkpoints")
 
 
 def discard_checkpoints(cache: Cache, job: Address) -> None:
     """Delete a training's checkpoints, once its results are in the cache."""
-    for folder in _folders(cache, job):
+    for folder in cache.folders(_checkpoints(job)):
         shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):
             folder.parent.rmdir()
@@ -62,23 +57,21 @@ def discard_on_invalid_weights(cache: Cache, job: Address) -> Iterator[None]:
 
 def checkpointed_steps(cache: Cache, job: Address) -> int:
     """Return the step of the newest checkpoint, from its file name."""
-    names = [path.stem for folder in _folders(cache, job) for path in folder.glob("*.checkpoint")]
+    names = [path.stem for folder in cache.folders(_checkpoints(job)) for path in folder.glob("*.checkpoint")]
     return max((int(name) for name in names if name.isdecimal()), default=0)
 
 
 def find_checkpoint(workspace: Workspace, job: Address) -> Checkpoint | None:
     warn = workspace.progress.warn
-    found = next(filter(None, (newest_checkpoint(folder, warn) for folder in _folders(workspace.cache, job))), None)
+    folders = workspace.cache.folders(_checkpoints(job))
+    found = next(filter(None, (newest_checkpoint(folder, warn) for folder in folders)), None)
     if found:
         if found.machinery_source != machinery_source():
             workspace.progress.note(
                 "Shared code has changed since the checkpoint, but not its version, so it is reused."
             )
         return found
-    others = [
-        newest_checkpoint(folder, warn)
-        for folder in workspace.cache.other_code_folders(replace(job, kind="checkpoints"))
-    ]
+    others = [newest_checkpoint(folder, warn) for folder in workspace.cache.other_code_folders(_checkpoints(job))]
     older = max(filter(None, others), key=lambda checkpoint: checkpoint.step, default=None)
     if not older:
         return None
@@ -130,7 +123,7 @@ class CacheCheckpointer(Checkpointer):
         began = time.monotonic()
         checkpoint = Checkpoint(step, round(self.seconds, 2), self._older_code, capture(), machinery_source())
         with self.workspace.cache.writing():
-            write_checkpoint(_folder(self.workspace.cache, self.job), checkpoint)
+            write_checkpoint(self.workspace.cache.folder(_checkpoints(self.job)), checkpoint)
         self.on_save(step)
         self._saved_at, self._has_checkpoint = time.monotonic(), True
         self._cost = self._saved_at - began

@@ -11,6 +11,7 @@ from udg_bench.config import lookup
 from udg_bench.config.recipes import Facts, Preset, Protocol
 from udg_bench.config.resolve import with_protocol
 from udg_bench.config.schema import defaults, field_names
+from udg_bench.config.settings import COLUMN_KEYS
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.dataset import Dataset, Shard
 from udg_bench.data.datasets import DATASETS
@@ -25,7 +26,7 @@ from udg_bench.runner import checks
 from udg_bench.runner.evaluate import Evaluate, PlannedCell, Split
 from udg_bench.runner.graph import Graph
 from udg_bench.runner.pretrain import Pretrain
-from udg_bench.runner.rows import COLUMN_KEYS, CONTROL, ResolvedMethod, Rows
+from udg_bench.runner.rows import CONTROL, ResolvedMethod, Rows
 from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.splits import RunImages, file_name, run_images
 from udg_bench.runner.workspace import ProcessGroup, Workspace, choose_devices

@@ -13,7 +13,7 @@ from udg_bench.config.plugins import load_class, located
 from udg_bench.config.recipes import MethodRecipe, MethodTable, Preset, Protocol
 from udg_bench.config.resolve import lineage, resolve, sections_of
 from udg_bench.config.schema import Portable, TomlTable, build, dotted, field_names, is_scalar
-from udg_bench.config.settings import Backbone, Optimizer, Settings, stated
+from udg_bench.config.settings import COLUMN_KEYS, Backbone, Optimizer, Settings, stated
 from udg_bench.errors import UserError, unknown
 from udg_bench.evaluation.evaluators import EVALUATORS
 from udg_bench.hashing import plain
@@ -29,7 +29,6 @@ from udg_bench.weights.initialization import Initialization
 from udg_bench.weights.metadata import WeightsRequest
 
 CONTROL = "no-pretrain"
-COLUMN_KEYS = ("backbone.name", "backbone.init")  # tables have columns for these, so they make no variant
 Files = tuple[str | Path, ...]
 
 

@@ -166,8 +166,7 @@ class Workspace:
         return self.device.in_precision("float32" if self._stays_float32[address] else "auto")
 
     def _has_begun(self, address: Address) -> bool:
-        traces = [replace(address, kind=kind) for kind in ("logs", "checkpoints")]
-        folders = [folder for one in traces for folder in (self.cache.folder(one), *self.cache.alias_folders(one))]
+        folders = [f for kind in ("logs", "checkpoints") for f in self.cache.folders(replace(address, kind=kind))]
         return any(folder.exists() for folder in folders) or self.find(address) is not None
 
     def is_outdated(self, address: Address) -> bool:

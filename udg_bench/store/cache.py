@@ -64,9 +64,13 @@ class Cache:
         found = self.open(self.folder(address))
         if found or not address.aliases:
             return found
-        return next(filter(None, map(self.open, self.alias_folders(address))), None)
+        return next(filter(None, map(self.open, self._alias_folders(address))), None)
 
-    def alias_folders(self, address: Address) -> list[Path]:
+    def folders(self, address: Address) -> list[Path]:
+        """Return an entry's folder, and any that an earlier release used for it."""
+        return [self.folder(address), *self._alias_folders(address)]
+
+    def _alias_folders(self, address: Address) -> list[Path]:
         """Return the other folders that hold the same computation."""
         return [folder for folder in self.other_code_folders(address) if address.matches_code(folder.name)]
 

@@ -130,13 +130,15 @@ class Files(Dataset):
         return self.transform(default_loader(path)), label
 
 
-def train(model, loss, images, batch, steps, lr, workers):
+def train(model, loss, images, batch, steps, lr, workers, autocast):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, steps, pct_start=0.1, cycle_momentum=False)
     model.train()
     sampler = RandomSampler(images, num_samples=steps * batch)
     for inputs, labels in loader(images, workers, batch_size=batch, sampler=sampler):
-        loss(inputs, labels).backward()
+        with torch.autocast("cpu", enabled=autocast):
+            value = loss(inputs, labels)
+        value.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -159,10 +161,10 @@ def pretrained(settings, sources, batch, steps, workers):
     mae, optimizer = MAE(settings), settings["optimizer"]
     images, waiting = Files(sources, mae.transform), int(optimizer["heads_first"] * steps)
     mae.backbone.requires_grad_(False)
-    train(mae, lambda views, _: mae(views), images, batch, waiting, optimizer["lr"], workers)
+    train(mae, lambda views, _: mae(views), images, batch, waiting, optimizer["lr"], workers, settings["autocast"])
     mae.backbone.requires_grad_(True)
     slow = optimizer["lr"] * optimizer["encoder_rate"]
-    train(mae, lambda views, _: mae(views), images, batch, steps - waiting, slow, workers)
+    train(mae, lambda views, _: mae(views), images, batch, steps - waiting, slow, workers, settings["autocast"])
     return mae.backbone.vit
 
 
@@ -204,5 +206,5 @@ def finetune(weights, settings, labeled, steps, target, workers, threads):
     def loss(inputs, labels):
         return F.cross_entropy(model(inputs), labels)
 
-    train(model, loss, images, config["batch"], steps, config["lr_imported"], workers)
+    train(model, loss, images, config["batch"], steps, config["lr_imported"], workers, settings["autocast"])
     return 100 * np.mean(outputs(model, settings, target, workers).argmax(axis=1) == [label for _, label in target])

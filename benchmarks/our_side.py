@@ -34,6 +34,12 @@ def plan_for(method, preset, data, cache, **more):
     return make_plan(spec, open_workspace(spec, Progress()))
 
 
+def default_precision():
+    from udg_bench.engine.device import Device
+
+    return Device.choose("cpu").precision
+
+
 def one_cell(method, preset, data, cache):
     """Return a cell's evaluation and workspace. Like the baseline, it trains the encoder in float32 at every step."""
     whole_steps = {"optimizer.heads_first": 0}
@@ -127,9 +133,9 @@ def describe_pretraining(method, preset, data, cache):
     return method, settings_of(plan), folders, job.batch_size
 
 
-def describe_table(data, cache):
+def describe_table(data, cache, targets):
     """The settings, and the work on each encoder. The frozen control is one encoder for all targets."""
-    plan = plan_for("mae", "small", data, cache, with_control=True)
+    plan = plan_for("mae", "small", data, cache, with_control=True, targets=tuple(targets))
 
     def files(subset):
         labels = plan.graph.cells[0].evaluate.split.labels(subset).tolist()

@@ -1,15 +1,16 @@
 """udg-bench at `small`, against `lightly_baseline.py` and against the machine's own matrix multiply.
 
-    python benchmarks/speed.py --data DIR [--only steps,pretraining,command,memory] [--repeats 3]
+    python benchmarks/speed.py --data DIR [--only steps,pretraining,command,table,memory] [--targets sketch]
 
 DIR holds PACS. Run nothing else meanwhile. The two sides take turns, each in processes of its own, so that neither
-shares the other's allocator or threads. `command` takes about an hour on two cores.
+shares the other's allocator or threads. On all four targets, `table` takes over an hour on two cores.
 """
 
 import argparse
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from typing import NamedTuple
 
 import our_side
 
+REFERENCE = Path(__file__).parents[1] / "results"
 SPAWN = multiprocessing.get_context("spawn")
 CORES = len(os.sched_getaffinity(0))
 
@@ -104,11 +106,10 @@ def pretraining(ours, theirs, options, cache):
         report(f"{method} at `{preset}` against lightly ({way}), images a second", turns)
 
 
-def title_command(data, cache, results):
-    """What it printed."""
+def title_command(data, cache, *options):
+    """Run DiMAE on `pacs-cross`, with its records in the cache's folder, and return what it printed."""
     command = [sys.executable, "-m", "udg_bench", "run", "--method=dimae", "--protocol=pacs-cross", "--device=cpu"]
-    command += ["--precision=float32"]  # as the baseline
-    command += [f"--data={data}", f"--cache={cache}", f"--results={results}"]
+    command += [f"--data={data}", f"--cache={cache}", f"--results={cache}/results", *options]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
 
 
@@ -132,28 +133,37 @@ def baseline_table(settings, encoders, way, folder):
 
 
 def command(ours, theirs, options, cache):
-    """From an empty cache, once. Both sides' times include starting Python."""
+    """The title command from an empty cache, once. Then the quick commands, against importing torch."""
     with TemporaryDirectory() as empty:
-        results = options.results or Path(empty, "results")
+        run = partial(title_command, options.data, empty)
         began = time.perf_counter()
-        printed = title_command(options.data, empty, results)
-        minutes = (time.perf_counter() - began) / 60
-        planned = re.search(r"^time +(.*)", printed, re.MULTILINE)[1]
-        print(f"| The title command took {minutes:.1f} min. Its plan said: {planned} | | | |", flush=True)
-        again = partial(title_command, options.data, empty, results)
-        import_torch = partial(subprocess.run, [sys.executable, "-c", "import torch"], check=True)
-        turns = [(timed(again), timed(import_torch)) for _ in range(options.repeats)]
-        report("The same, all cached, against importing torch, seconds", turns, digits=1)
-        accuracy = our_side.mean_accuracy(results)
+        planned = re.search(r"^time +(.*)", run(), re.MULTILINE)[1]
+        print(f"| The title command, minutes | {(time.perf_counter() - began) / 60:.1f} | its plan: {planned} | |")
+        if options.results:
+            shutil.copytree(Path(empty, "results"), options.results)
+        python = partial(subprocess.run, stdout=subprocess.DEVNULL, check=True)
+        import_torch = partial(python, [sys.executable, "-c", "import torch"])
+        leaderboard = partial(python, [sys.executable, "-m", "udg_bench", "leaderboard", f"--results={REFERENCE}"])
+        for name, work in {"The same, all cached": run, "The whole leaderboard": leaderboard}.items():
+            turns = [(timed(work), timed(import_torch)) for _ in range(options.repeats)]
+            report(f"{name}, against importing torch, seconds", turns, digits=1)
 
-        work = ours.submit(our_side.describe_pretraining, "mae", "small", options.data, cache).result()
-        way = best_way(theirs, work, options.seconds)
-        settings, encoders = ours.submit(our_side.describe_table, options.data, cache).result()
-        began = time.perf_counter()
-        their_accuracy = baseline_table(settings, encoders, way, empty)
-        their_minutes = (time.perf_counter() - began) / 60
-    report(f"The title command against lightly ({way}), minutes", [(minutes, their_minutes)], digits=1)
-    report("The mean accuracy of their cells", [(accuracy, their_accuracy)], digits=1)
+
+def table(ours, theirs, options, cache):
+    """The title command's table on `--targets`, once in each precision. Both sides' times include starting Python."""
+    work = ours.submit(our_side.describe_pretraining, "mae", "small", options.data, cache).result()
+    way = best_way(theirs, work, options.seconds)
+    settings, encoders = ours.submit(our_side.describe_table, options.data, cache, options.targets).result()
+    targets = [f"--targets={target}" for target in options.targets]
+    for precision in dict.fromkeys([ours.submit(our_side.default_precision).result(), "float32"]):
+        with TemporaryDirectory() as empty:
+            minutes = timed(partial(title_command, options.data, empty, f"--precision={precision}", *targets)) / 60
+            began = time.perf_counter()
+            their_accuracy = baseline_table(settings | {"autocast": precision == "bf16"}, encoders, way, empty)
+            their_minutes = (time.perf_counter() - began) / 60
+            report(f"The table in {precision} against lightly ({way}), minutes", [(minutes, their_minutes)], digits=2)
+            accuracy = our_side.mean_accuracy(Path(empty, "results"))
+            report("The mean accuracy of their cells", [(accuracy, their_accuracy)], digits=1)
 
 
 def memory(ours, theirs, options, cache):
@@ -162,10 +172,11 @@ def memory(ours, theirs, options, cache):
 
 
 def main():
-    parts = {part.__name__: part for part in (steps, pretraining, command, memory)}
+    parts = {part.__name__: part for part in (steps, pretraining, command, table, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True)
     parser.add_argument("--only", default=",".join(parts))
+    parser.add_argument("--targets", nargs="+", default=[], help="of `table`; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="of each timing of steps")
     parser.add_argument("--results", help="a new folder that keeps the title command's records")

@@ -245,6 +245,24 @@ def test_data_check_finds_gaps_unreadable_files_and_identical_images(cli, record
     )
 
 
+def test_data_check_agrees_with_comparing_every_images_pixels(cli):
+    tree()
+    black, gray = Image.new("RGB", (256, 256)), Image.new("RGB", (256, 256), "gray")
+    for name, image in {"black": black, "gray": gray}.items():
+        image.save(f"data/art/dog/{name}.png")
+        image.save(f"data/café/dog/{name}.bmp")
+        image.putpixel((9, 9), (1, 1, 1) if name == "black" else (129, 128, 128))  # too little for a thumbnail to show
+        image.save(f"data/real_world/dog/{name}.png")
+    by_pixels = {}
+    for path in sorted(Path("data").glob("*/*/*.*")):
+        by_pixels.setdefault(Image.open(path).convert("RGB").tobytes(), []).append(str(path))
+    write({"art/dog/cut.png": png_bytes(5)[:60]}, "data")
+    found = json.loads(cli("data", "check", "data", "--json").stdout)
+    assert [group["paths"] for group in found["identical"]] == [group for group in by_pixels.values() if group[1:]]
+    assert len(found["identical"]) == 2
+    assert [problem.partition(":")[0] for problem in found["unreadable"]] == [str(Path("data/art/dog/cut.png"))]
+
+
 def test_a_users_protocol_is_one_file(cli, records, tmp_path):
     tree("study/images")
     text = 'data = "images"\nsources = ["Real World", "café"]\n'

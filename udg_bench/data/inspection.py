@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from udg_bench.config.versions import machinery_digest
-from udg_bench.data.copies import find_copies
+from udg_bench.data.copies import find_copies, thumbnails
 from udg_bench.data.dataset import SPLITS, Dataset, Sample
 from udg_bench.data.images import DecodedImage, map_decoded
 from udg_bench.hashing import digest
@@ -70,9 +70,19 @@ def _copies(dataset: Dataset, cache: Cache, progress: Progress) -> list[tuple[st
     return sorted(pairs)
 
 
+def _suspects(dataset: Dataset, cache: Cache, progress: Progress) -> Dataset:
+    """Keep the images that may be identical or unreadable: those with a shared thumbnail, or with an empty one."""
+    groups: dict[bytes, list[Sample]] = defaultdict(list)
+    for shard in (dataset.shard(domain, split) for domain in dataset.domains for split in SPLITS):
+        for sample, thumbnail in zip(shard.samples, thumbnails(shard, cache, progress), strict=True):
+            groups[thumbnail.tobytes()].append(sample)
+    suspects = [group for thumbnail, group in groups.items() if len(group) > 1 or not any(thumbnail)]
+    return replace(dataset, samples=[sample for group in suspects for sample in group])
+
+
 def findings(dataset: Dataset, cache: Cache, progress: Progress) -> dict[str, Any]:
     """Return the report of `data check`, as `--json` prints it."""
-    reasons, by_pixels = _scan(dataset, progress)
+    reasons, by_pixels = _scan(_suspects(dataset, cache, progress), progress)
     counts = Counter((sample.domain, sample.label) for sample in dataset.samples)
     repeated = []
     for group in by_pixels.values():

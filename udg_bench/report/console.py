@@ -1,6 +1,7 @@
 """Print progress and messages on standard error, and tables on standard output."""
 
 import itertools
+import math
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from udg_bench.progress import RESUMED, Advance, Progress, format_duration
 from udg_bench.report.formats.terminal import report
 from udg_bench.store.records import Planned, Record
 
+_DRAW_EVERY = 0.05  # seconds between updates of a bar, which take longer than decoding a small image
 _LOG_EVERY = 30.0  # seconds between lines, where there is no terminal to redraw
 _LONG_RUN = 60.0  # seconds, after which parts of the table are shown as they are ready
 
@@ -79,6 +81,7 @@ class Terminal(Progress):
     @contextmanager
     def task(self, title: str, total: int, quiet: bool = False) -> Iterator[Advance]:
         began = logged = paced = time.monotonic()
+        drawn = -math.inf
         last_remark, skipped = "", 0
         with self._lock:
             bar = self._bars
@@ -87,15 +90,15 @@ class Terminal(Progress):
                 bar.start()
 
         def advance(done: int, remark: str) -> None:
-            nonlocal logged, last_remark, skipped, paced
+            nonlocal drawn, logged, last_remark, skipped, paced
             now, last_remark = time.monotonic(), remark
             if remark == RESUMED or paced == began:  # setting up and the first steps say nothing of the speed
                 skipped, paced = done, began if remark == RESUMED else now
-            left = (
-                f"{format_duration((now - paced) * max(total - done, 0) / (done - skipped))} left"
-                if done > skipped
-                else ""
-            )
+            if now - drawn < _DRAW_EVERY:
+                return
+            drawn, left = now, ""
+            if done > skipped:
+                left = f"{format_duration((now - paced) * max(total - done, 0) / (done - skipped))} left"
             status = ", ".join(filter(None, [f"{done:,}/{total:,}", remark, left]))
             bar.update(task, completed=done, status=status)
             if not self._console.is_terminal and now - logged > _LOG_EVERY:
@@ -111,7 +114,5 @@ class Terminal(Progress):
                     bar.stop()
                     self._bars = self._new_bars()  # started again, it would erase the lines above it
         if not quiet:
-            self.note(
-                f"{title}: "
-                + ", ".join(filter(None, [f"done in {format_duration(time.monotonic() - began)}", last_remark]))
-            )
+            duration = f"done in {format_duration(time.monotonic() - began)}"
+            self.note(f"{title}: {', '.join(filter(None, [duration, last_remark]))}")

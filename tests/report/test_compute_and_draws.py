@@ -71,3 +71,14 @@ def test_the_headline_says_when_the_scores_at_hand_lack_the_control(board):
     headline = board()[0]["panels"][0]["headline"]
     assert "gain over no pretraining is +9.5" in headline
     assert "unknown" not in headline
+
+
+@pytest.mark.parametrize(("variant", "leader"), [({}, "current"), ({"backbone.image_size": 128}, "former")])
+def test_the_headline_is_not_about_a_presets_former_image_size_unless_the_user_set_it(board, variant, leader):
+    def at(size):
+        backbone = {"name": "deit_tiny_patch16_224.fb_in1k", "init": "imagenet", "image_size": size}
+        return {"preset": "small", "settings": {f"backbone.{key}": value for key, value in backbone.items()}}
+
+    former = {**at(128), "variant": variant}
+    save(row("current", [50], **at(160)), row("former", [60], **former), row("other", [55], **former))
+    assert board()[0]["panels"][0]["headline"].startswith(leader)

@@ -65,6 +65,12 @@ def _differences_from_defaults(record: Record) -> TomlTable:
     return {key: value for key, value in settings.items() if value is not None and defaults.get(key, value) != value}
 
 
+def has_former_size(record: Record) -> bool:
+    """Return whether a record has the image size that its preset had in an earlier release."""
+    changed = _differences_from_defaults(record).keys() - record.variant.keys()
+    return "backbone.image_size" in changed and changed.isdisjoint(COLUMN_KEYS)
+
+
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {_toml(item)}" for key, item in value.items()) + "}"

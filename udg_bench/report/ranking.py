@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from udg_bench.config.schema import dotted
 from udg_bench.progress import format_tflop, plural
+from udg_bench.report.commands import has_former_size
 from udg_bench.report.stats import Estimate, PooledNoise, corrected, number
 from udg_bench.report.table import DATASETS_AXIS, GAIN, SOURCE_VAL, TIED, UNTESTED, Group, Panel, Row, Table, TableCell
 
@@ -125,11 +126,11 @@ def _entries(table: Table, group: Group) -> list[_Entry]:
 
 
 def main_group(table: Table, panel: Panel) -> Group | None:
-    """Return the group that the headline is about: the largest, unless it is unfinished or tuned on the target."""
+    """Return the group that the headline is about: the largest that is finished, current and not an upper bound."""
 
     def priority(group: Group) -> tuple[float, ...]:
         entries, first = _entries(table, group), group.first
-        is_plain = first.record.progress == 100, not first.is_upper_bound
+        is_plain = first.record.progress == 100, not first.is_upper_bound, not has_former_size(first.record)
         return bool(entries), *is_plain, len(entries), -len(group.changes), entries[0].cell.value if entries else 0
 
     return max(panel.measured, key=priority, default=None)

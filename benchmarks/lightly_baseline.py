@@ -69,7 +69,7 @@ class MAE(nn.Module):
         target, shown = utils.get_at_index(patches, mask - 1), images
         if self.blanks:  # or the stem would see hidden pixels
             shown = utils.unpatchify(utils.set_at_index(patches, mask - 1, torch.zeros_like(target)), self.patch)
-        seen = self.decoder.embed(self.backbone.encode(shown, idx_keep=keep))
+        seen = self.decoder.embed(self.backbone.encode(shown, idx_keep=keep)).float()  # as the mask token is
         tokens = utils.set_at_index(utils.repeat_token(self.decoder.mask_token, (len(images), length)), keep, seen)
         predicted = self.decoder.predict(utils.get_at_index(self.decoder.decode(tokens), mask))
         return F.mse_loss(predicted, utils.normalize_mean_var(target))

@@ -7,69 +7,79 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
-STEPS=(small others equal-work length in-domain ablations office-31 supervised laptop tuned ideas frozen)
-BASELINES=moco-v2,simclr-v2,diul,byol,adco,mae
+STEPS=(small mae-base mae-base-ideas in-domain office-31 others mae-base-seeds equal-work ablations)
+STEPS+=(supervised laptop tuned ideas frozen)
 TABLE_4="dimae mae erm moco-v2 simclr-v2 byol adco diul"
 OTHERS="moco-v3 dismae cyclemae bss domclp brad dn2a dino swav msn deepall-mi-rotnet deepall-mi-aet"
+AT_SMALL="dimae mae domclp simclr-v2 moco-v3 moco-v2 byol adco diul"
 
 run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
 
+# Every row of these two presets trains in bf16, which is quick only on a CPU that has its instructions.
+at_small() { run --preset small --precision bf16 "$@"; }
+at_mae_base() { run --preset mae-base --precision bf16 "$@"; }
+
+# Each command is one row and seed, so that a run that stops leaves whole rows.
 small() {
-    run --protocol pacs-cross --preset small --method dimae
-    run --protocol pacs-cross --preset small --method erm --fractions 10,100
-    run --protocol pacs-cross --preset small --method no-pretrain --evaluator linear --seeds 0,1,2
-    # The baselines train in bf16, which is quick only on a CPU that has its instructions.
-    in_bf16="--protocol pacs-cross --preset small --precision bf16 --method $BASELINES,moco-v3"
-    run $in_bf16 --evaluator linear
-    run $in_bf16
     for seed in 0 1 2; do
-        probe="--protocol pacs-cross --preset small --evaluator linear --seeds $seed"
-        run $probe --method simclr-v2,moco-v2,dimae,mae
-        run $probe --method adco,diul,byol,moco-v3 --precision bf16
+        for method in no-pretrain $AT_SMALL; do
+            at_small --protocol pacs-cross --evaluator linear --method $method --seeds $seed
+        done
+    done
+    for method in erm $AT_SMALL; do
+        at_small --protocol pacs-cross --fractions 10,100 --method $method
+    done
+}
+
+mae-base() {
+    for method in no-pretrain dimae mae; do
+        at_mae_base --protocol pacs-cross --method $method --seeds "${1:-0}"
+    done
+}
+
+# 275 TFLOP is the compute of DiMAE's pretraining.
+mae-base-ideas() {
+    at_mae_base --protocol pacs-ablation-ideas --targets sketch,cartoon
+    at_mae_base --protocol pacs-cross --method simclr-v2 --targets sketch,cartoon --set budget.tflop=275
+}
+
+mae-base-seeds() {
+    mae-base 1
+    mae-base 2
+}
+
+in-domain() {
+    for seed in 0 1 2; do
+        at_small --protocol pacs-in-domain --method dimae,mae,domclp,moco-v3,no-pretrain --seeds $seed
+    done
+}
+
+# Office-31 has no download, so --data must name a folder that holds it.
+office-31() {
+    for seed in 0 1 2; do
+        at_small --protocol office-31-cross --evaluator linear --method dimae,mae,domclp,no-pretrain --seeds $seed
     done
 }
 
 others() {
     for method in $OTHERS vicreg barlow-twins lejepa; do
-        run --protocol pacs-cross --preset small --evaluator linear --precision bf16 --method $method
+        at_small --protocol pacs-cross --evaluator linear --method $method
     done
 }
 
-# DiMAE and MAE do this much work in their 300 steps.
+# 9.23 TFLOP is the compute of DiMAE's pretraining.
 equal-work() {
-    run --protocol pacs-cross --preset small --evaluator linear --set budget.tflop=5.82 \
+    at_small --protocol pacs-cross --evaluator linear --set budget.tflop=9.23 \
         --method simclr-v2,moco-v2,moco-v3,adco,diul,byol
 }
 
-# The encoder is frozen for the first half of the steps, so an earlier score would be the control's.
-length() {
-    run --protocol pacs-cross --preset small --targets sketch --evaluator linear --method dimae,mae \
-        --set budget.steps=2400 --score-at 75
-}
-
-in-domain() {
-    for seed in 0 1 2; do
-        run --protocol pacs-in-domain --preset small --method dimae,mae,moco-v3,no-pretrain --seeds $seed
-    done
-    run --protocol pacs-in-domain --preset small --method deepall-mi-rotnet,deepall-mi-aet --precision bf16
-}
-
-# Their control is the probe without pretraining of the step `small`.
 ablations() {
     for seed in 0 1 2; do
         for table in decoders augmentation mixing; do
-            run --protocol pacs-ablation-$table --preset small --seeds $seed
+            at_small --protocol pacs-ablation-$table --seeds $seed
         done
     done
-    run --protocol pacs-ablation-depth --preset small
-}
-
-# Office-31 has no download, so --data must name a folder that holds it.
-office-31() {
-    probe="--protocol office-31-cross --preset small --evaluator linear"
-    run $probe --method dimae,mae,no-pretrain --seeds 0,1,2
-    run $probe --method simclr-v2,moco-v2 --seeds 0
-    run $probe --method simclr-v2,moco-v2 --seeds 1,2 --precision bf16
+    at_small --protocol pacs-ablation-depth
 }
 
 supervised() {
@@ -140,5 +150,5 @@ if [[ " $* " != *" --dry-run "* ]]; then
     python results/excerpts.py
     udg-bench leaderboard --out results --format md
     udg-bench plot labels --protocol pacs-cross --preset small --evaluator linear \
-        --rows simclr-v2,dimae,mae,no-pretrain --out results/pacs-cross.png
+        --rows "domclp,moco-v2,dimae,mae,No pretraining (DeiT-Ti, 160 px)" --out results/pacs-cross.png
 fi

@@ -73,12 +73,23 @@ def test_the_headline_says_when_the_scores_at_hand_lack_the_control(board):
     assert "unknown" not in headline
 
 
+def at(size):
+    backbone = {"name": "deit_tiny_patch16_224.fb_in1k", "init": "imagenet", "image_size": size}
+    settings = {f"backbone.{key}": value for key, value in backbone.items()}
+    return {"preset": "small", "settings": settings, "encoder": {"image_size": size}, "init_sha256": f"{size:x<64}"}
+
+
+def test_a_heading_gives_the_image_size_once_and_a_digest_only_for_other_weights(cli):
+    save(row("a", [50], **at(160)), row("b", [60], **at(128)))
+    printed = cli("leaderboard", "--format=md").stdout
+    assert ", 160 px*" in printed
+    assert ", 128 px*" in printed
+    save(row("c", [60], **at(128) | {"init_sha256": 64 * "c"}))
+    assert ", 128 px, weights=cccccccc*" in cli("leaderboard", "--format=md").stdout
+
+
 @pytest.mark.parametrize(("variant", "leader"), [({}, "current"), ({"backbone.image_size": 128}, "former")])
 def test_the_headline_is_not_about_a_presets_former_image_size_unless_the_user_set_it(board, variant, leader):
-    def at(size):
-        backbone = {"name": "deit_tiny_patch16_224.fb_in1k", "init": "imagenet", "image_size": size}
-        return {"preset": "small", "settings": {f"backbone.{key}": value for key, value in backbone.items()}}
-
     former = {**at(128), "variant": variant}
     save(row("current", [50], **at(160)), row("former", [60], **former), row("other", [55], **former))
     assert board()[0]["panels"][0]["headline"].startswith(leader)

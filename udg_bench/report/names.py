@@ -247,7 +247,11 @@ def describe_groups(groups: Sequence[Group]) -> list[Group]:
 
     ordered = sorted(groups, key=lambda group: (kind(group), sorted(settings(group))))
     for alike in grouped(ordered, lambda group: str(kind(group))):
+        by_size = grouped(alike, lambda group: dict(settings(group)).get("backbone.image_size"))
+        has_same_weights = all(len({dict(settings(group)).get("weights") for group in own}) == 1 for own in by_size)
         for group, own in zip(alike, _differences(list(map(settings, alike))), strict=True):
+            if has_same_weights:  # their digests differ only because positions are resampled to the image size
+                own.pop("weights", None)
             group.setting = ", ".join(filter(None, [_assignments(own | group.changes), *kind(group)[2]]))
             group.setup = _setup(group)
     return ordered
@@ -258,9 +262,10 @@ def _setup(group: Group) -> str:
     parts = [backbone_title(group.shared(BACKBONE))]
     if init:
         parts.append("from ImageNet" if init == "imagenet" else f"from {init.removeprefix('hf-hub:')}")
-    if len(sizes) == 1 and all(sizes):
-        parts.append(f"{sizes.pop()} px")
+    setting = re.sub(r"budget\.tflop=([^,]+)", r"equal compute (\1 TFLOP)", group.setting)
     if group.compares_weights:
         parts = ["Initial weights, without pretraining"]
-    setting = re.sub(r"budget\.tflop=([^,]+)", r"equal compute (\1 TFLOP)", group.setting)
+    elif len(sizes) == 1 and all(sizes):
+        parts.append(f"{sizes.pop()} px")
+        setting = re.sub(r"backbone\.image_size=\d+(, |$)", "", setting).removesuffix(", ")
     return ", ".join(filter(None, [*parts, setting]))

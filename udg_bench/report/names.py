@@ -266,6 +266,7 @@ def _setup(group: Group) -> str:
     if group.compares_weights:
         parts = ["Initial weights, without pretraining"]
     elif len(sizes) == 1 and all(sizes):
-        parts.append(f"{sizes.pop()} px")
-        setting = re.sub(r"backbone\.image_size=\d+(, |$)", "", setting).removesuffix(", ")
+        (size,) = sizes
+        parts.append(f"{size} px")
+        setting = re.sub(rf"backbone\.image_size={size}(, |$)", "", setting).removesuffix(", ")
     return ", ".join(filter(None, [*parts, setting]))

@@ -119,6 +119,10 @@ class Dataset:
         samples = [sample for sample in self.samples if sample.label in kept]
         return replace(self, samples=samples, left_out=self.left_out + unused)
 
+    @property
+    def shards(self) -> list[Shard]:
+        return list(self._shards.values())
+
     def shard(self, domain: str, split: str) -> Shard:
         return self._shards[domain, split]
 

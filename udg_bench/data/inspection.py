@@ -60,7 +60,7 @@ def without_unreadable(dataset: Dataset, cache: Cache, progress: Progress) -> Da
 
 def _copies(dataset: Dataset, cache: Cache, progress: Progress) -> list[tuple[str, ...]]:
     """Return the pairs of files of which a cross-domain or in-domain run would drop one."""
-    shards = [dataset.shard(domain, split) for domain in dataset.domains for split in SPLITS]
+    shards = dataset.shards
     targets = [[shard for shard in shards if shard.domain == domain] for domain in dataset.domains]
     pairs = set()
     for scored in [*targets, [shard for shard in shards if shard.split == "val"]]:
@@ -73,7 +73,7 @@ def _copies(dataset: Dataset, cache: Cache, progress: Progress) -> list[tuple[st
 def _suspects(dataset: Dataset, cache: Cache, progress: Progress) -> Dataset:
     """Keep the images that may be identical or unreadable: those with a shared thumbnail, or with an empty one."""
     groups: dict[bytes, list[Sample]] = defaultdict(list)
-    for shard in (dataset.shard(domain, split) for domain in dataset.domains for split in SPLITS):
+    for shard in dataset.shards:
         for sample, thumbnail in zip(shard.samples, thumbnails(shard, cache, progress), strict=True):
             groups[thumbnail.tobytes()].append(sample)
     suspects = [group for thumbnail, group in groups.items() if len(group) > 1 or not any(thumbnail)]

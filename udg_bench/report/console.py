@@ -17,7 +17,7 @@ from udg_bench.progress import RESUMED, Advance, Progress, format_duration
 from udg_bench.report.formats.terminal import report
 from udg_bench.store.records import Planned, Record
 
-_DRAW_EVERY = 0.05  # seconds between updates of a bar, which take longer than decoding a small image
+_DRAW_EVERY = 0.05  # seconds between updates of a bar, since some tasks advance once per image
 _LOG_EVERY = 30.0  # seconds between lines, where there is no terminal to redraw
 _LONG_RUN = 60.0  # seconds, after which parts of the table are shown as they are ready
 

@@ -273,6 +273,7 @@ def resize(image: Image.Image, size: int) -> NDArray[np.uint8]:
 
 
 CHUNK = 256
+_BATCH = 8  # images that a thread takes at a time
 _END_OF_JPEG = b"\xff\xd9"  # the decoder then fills the missing part with gray
 S = TypeVar("S")
 T = TypeVar("T")
@@ -316,7 +317,10 @@ def _map_threaded(
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for start in range(0, len(items), CHUNK):
-            yield from pool.map(process, items[start : start + CHUNK])
+            chunk = items[start : start + CHUNK]
+            batches = [chunk[first : first + _BATCH] for first in range(0, len(chunk), _BATCH)]
+            for results in pool.map(lambda batch: list(map(process, batch)), batches):
+                yield from results
 
 
 def map_decoded(

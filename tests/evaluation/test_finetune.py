@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from udg_bench.data.pixels import ImageRows
 from udg_bench.engine.loop import Checkpointer
 from udg_bench.evaluation.base import FineTuning, Validation
+from udg_bench.evaluation.evaluators import finetune
 from udg_bench.evaluation.evaluators.finetune import Classifier, Finetune, FinetuneConfig
 from udg_bench.runner.trial import noise
 
@@ -65,6 +66,21 @@ def test_layer_decay_gives_each_weight_the_rate_that_timm_gives_it(backbone):
         theirs |= dict.fromkeys(group["params"], group["lr_scale"])
     assert {id(key): value for key, value in ours.items()} == {id(key): value for key, value in theirs.items()}
     assert len(set(ours.values())) > 3
+
+
+def test_one_traced_graph_serves_every_step_of_every_fine_tuning(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    traced = torch.compile(Classifier.forward, backend=backend, fullgraph=True)
+    monkeypatch.setattr(finetune, "_compiled_forward", lambda: traced)
+    for config in (USUAL, replace(USUAL, lr_scratch=0.01)):
+        assert fitted(config, compile=True).losses == fitted(config).losses
+    assert len(graphs) == 1
 
 
 def test_grey_and_jitter_reach_the_images():

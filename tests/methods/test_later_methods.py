@@ -17,6 +17,10 @@ from udg_bench.data.transforms import OPERATIONS
 from udg_bench.nn.contrastive import Prototypes, paired_info_nce
 from udg_bench.nn.edges import EdgeNetwork, canny
 from udg_bench.nn.stylemix import swap_low_frequencies
+from udg_bench.progress import Progress
+from udg_bench.runner import checks
+from udg_bench.runner.plan import make_plan, open_workspace
+from udg_bench.runner.spec import RunSpec
 
 
 def squared_error(predicted, images, patches, encoder):
@@ -317,3 +321,12 @@ def test_what_a_method_cannot_use_is_refused_before_training(cli, monkeypatch):
     for name in ("brad", "domclp", "dismae", "cyclemae"):
         refused(run(name, "--protocol=folder-cross", "--data=two"), "at least two source domains")
     assert run("bss", "--protocol=folder-cross", "--data=two").exit_code == 0
+
+
+def test_all_builds_a_method_once_for_each_set_of_sources(cli, monkeypatch):
+    built = []
+    monkeypatch.setattr(checks, "check_builds", lambda job, workspace: built.append((job.row.name, job.sources)))
+    spec = RunSpec(("all",), "demo-cross", preset="smoke", device="cpu", dry_run=True)
+    plan = make_plan(spec, open_workspace(spec, Progress()))
+    jobs = [job.pretrain for job in plan.graph.jobs if job.pretrain.row.pretrains]
+    assert sorted(built) == sorted((job.row.name, job.sources) for job in jobs)

@@ -39,6 +39,7 @@ class FineTuning:
     checkpoint: Checkpointer = field(default_factory=Checkpointer)
     logger: Logger = field(default_factory=Logger)
     validation: Validation | None = None  # only if the evaluator `needs_validation`
+    compile: bool = False  # whether `--compile` was given
 
 
 class Evaluator(ABC):

@@ -95,7 +95,9 @@ def _abridged(names: Collection[str]) -> str:
 def check_builds(job: Pretrain, workspace: Workspace) -> None:
     training = replace(job.training(workspace), device=CPU)  # a cluster's login node has no GPU
     try:
-        scored_encoder(build_method(job.row, job.init.encoder(0), training), job.init.spec)
+        method = build_method(job.row, job.init.encoder(0), training)
+        if not job.row.is_built_in:  # the tests cover the others
+            scored_encoder(method, job.init.spec)
     except InvalidWeightsError as error:
         raise UserError(f"{job.row.title}: {error}.") from None
     except UserError as error:

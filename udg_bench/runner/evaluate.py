@@ -209,12 +209,14 @@ class Evaluate(Portable):
             log = logging(checkpoint, title, job.row, self.batch_size)
             with log as logger, workspace.progress.task(title, self.steps) as advance:
                 training = FineTuning(frozen.encoder, job.init.imported, device, advance, checkpoint, logger)
+                training = replace(training, compile=workspace.execution.compile)
                 if self.needs_validation:
                     held_out = self.split.validation
                     training = replace(training, validation=Validation(inputs(held_out), self.split.labels(held_out)))
                 evaluator = new(training)
                 evaluator.fit(workspace.pixels.rows(labeled, backbone.decoded_size), self.split.labels(labeled))
             facts = {**checkpoint.facts, "seconds": checkpoint.seconds, "precision": device.precision}
+            facts["compiled"] = training.compile
         else:
             evaluator = new()
             evaluator.fit(inputs(labeled), self.split.labels(labeled))

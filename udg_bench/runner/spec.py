@@ -49,7 +49,7 @@ class Execution:
     device: str = option("auto", "auto|cpu|cuda[:N]|mps", "The device to run on. [default: auto]")
     precision: str = option("auto", "|".join(PRECISIONS), "The training precision. [default: bf16 where it is faster]")
     accumulate: int = option(1, "N", "Accumulate gradients over N parts of each batch, if that is exact.", type=int)
-    compile: bool = switch("Run the pretraining loss through torch.compile.")
+    compile: bool = switch("Pretrain and fine-tune with torch.compile.")
     memory: float | None = option(None, "GIB", "The memory limit of pretraining. [default: free memory]", type=float)
     checkpoint_every: float | None = option(
         None, "SECONDS", "The time between checkpoints. [default: 120, or more if writing is slow]", type=float

@@ -63,6 +63,7 @@ class Report:
 
 def examine(spec: RunSpec, progress: Progress) -> Report:
     """Check and time the methods of `spec`, on its device and preset."""
+    progress.note("Building each method ...")
     with TemporaryDirectory() as folder:
         spec = replace(spec, cache=folder, scratch=Path(folder), init=("scratch",), dry_run=True)
         plan, small = _plan(spec), _plan(replace(spec, preset="smoke", targets=("photo",), fractions=(1,)))

@@ -3,9 +3,9 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -50,6 +50,12 @@ class FinetuneConfig:
     select: Literal["last", "source-val"] = "last"  # which step is scored
     checks: Count = 10  # number of evenly spaced validation checks
     flip: UnitInterval = 0.5  # probability of a horizontal flip; use 0 for classes such as left and right
+
+
+@cache
+def _compiled_forward() -> Callable[[Classifier, Tensor], Tensor]:
+    """Compile into CUDA graphs, since a GPU finishes a small batch's kernels faster than Python launches them."""
+    return torch.compile(Classifier.forward, dynamic=False, mode="reduce-overhead")
 
 
 @torch.no_grad()
@@ -124,7 +130,7 @@ class Finetune(Evaluator):
         pixels = device.pixels(torch.from_numpy(images[rows]))
         pixels = self.view()(pixels, model.encoder.image_size, Draws(self.seed, step, len(rows)))
         with device.autocast(), class_token_only(model.encoder):
-            logits = model(pixels)
+            logits = _compiled_forward()(model, pixels) if self.training and self.training.compile else model(pixels)
         return {LOSS: F.cross_entropy(logits.float(), send(torch.from_numpy(labels[rows]), device.where))}
 
     def optimizers(self, lr: float, steps: int) -> list[ScheduledOptimizer]:

@@ -4,7 +4,21 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from queries import ABSENT, FRACTIONS, RECORDS, figure, gain, label, measured, published, seeds, select, with_interval
+from queries import (
+    ABSENT,
+    FRACTIONS,
+    HERE,
+    RECORDS,
+    figure,
+    gain,
+    label,
+    measured,
+    published,
+    read_records,
+    seeds,
+    select,
+    with_interval,
+)
 
 from udg_bench.report.table import Group, TableCell
 
@@ -63,6 +77,24 @@ def table_4_at_laptop() -> Lines:
     return table_4(LAPTOP)
 
 
+def recompressed() -> Lines:
+    """The run at `paper` on sketch, whose records are kept apart since its images are not the official ones."""
+    records = read_records(HERE.parent / "benchmarks" / "recompressed-pacs")
+    rows = {
+        "No pretraining": ("no-pretrain", "erm", 100),
+        "DiMAE, after 100 epochs": ("dimae", "dimae", 10),
+        "DiMAE, after 500 epochs": ("dimae", "dimae", 50),
+        "DiMAE, after all 1000": ("dimae", "dimae", 100),
+    }
+    yield "Recompressed PACS", *PERCENTS, "Fine-tuned, 10%", "Source val., 100%", "Domain probe"
+    cells = {(r.method, r.progress, r.evaluator, r.label_fraction): r for r in records}
+    for name, (method, finetuned_as, progress) in rows.items():
+        probes = [cells[method, progress, "linear", fraction] for fraction in FRACTIONS]
+        finetuned = cells.get((finetuned_as, progress, "finetune", 0.1))
+        scores = [f"{probe.accuracy:.1f}" for probe in probes] + [f"{finetuned.accuracy:.1f}" if finetuned else ABSENT]
+        yield name, *scores, f"{probes[-1].source_val_accuracy:.1f}", f"{probes[-1].domain_accuracy:.1f}"
+
+
 def frozen() -> Lines:
     yield "Weights", *PERCENTS, "Seeds"
     for name, backbone in FROZEN.items():
@@ -115,5 +147,5 @@ def supervised() -> Lines:
 
 TABLES = {
     table.__name__: table
-    for table in (headline, table_4_at_small, table_4_at_laptop, frozen, in_domain, ideas, supervised)
+    for table in (headline, table_4_at_small, table_4_at_laptop, recompressed, frozen, in_domain, ideas, supervised)
 }

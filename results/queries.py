@@ -12,6 +12,7 @@ from udg_bench.report.published import add_published, all_published
 from udg_bench.report.stats import Interval, Summary, number, span
 from udg_bench.report.table import Table
 from udg_bench.report.tabulate import Tabulator
+from udg_bench.store.records import Record
 from udg_bench.store.results import Results
 
 HERE = Path(__file__).resolve().parent
@@ -19,10 +20,16 @@ FRACTIONS = (0.01, 0.05, 0.1, 1.0)
 ABSENT = "not run"
 Row = dict[str, Any]
 
-PROBLEMS: dict[Path, str] = {}
-RECORDS = list(Results(HERE / "runs").read(PROBLEMS))
-if PROBLEMS:
-    sys.exit("\n".join(PROBLEMS.values()))
+
+def read_records(folder: Path) -> list[Record]:
+    problems: dict[Path, str] = {}
+    records = list(Results(folder / "runs").read(problems))
+    if problems:
+        sys.exit("\n".join(problems.values()))
+    return records
+
+
+RECORDS = read_records(HERE)
 BOARD = Tabulator(RECORDS).tables()
 add_published(BOARD, all_published([HERE]), ())
 

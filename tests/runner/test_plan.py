@@ -65,5 +65,5 @@ def test_a_vit_and_a_resnet_are_ranked_against_each_other_with_their_sizes(cli, 
     options = ["--protocol=folder-cross", f"--data={tiny}", "--preset=smoke", "--targets=photo", "--fractions=9"]
     printed = cli("run", *options, "--init=vit", "--init=resnet").stdout
     assert re.search(r"Encoder +Params .* Rank", printed)
-    assert " leads with " in printed or " tie at " in printed
+    assert " leads with " in printed or " ties with " in printed
     assert "only within their group" not in printed

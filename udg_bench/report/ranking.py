@@ -183,7 +183,7 @@ def _lead(leader: _Entry, rivals: Sequence[_Entry]) -> str:
     if not rivals:
         return f"{leader.name} scores {leader.score}."
     if rivals[0].score == leader.score:
-        return f"{leader.name} and {rivals[0].name} tie at {leader.score}."
+        return f"{leader.name} ties with {rivals[0].name} at {leader.score}."
     # The best rival that is not known to be worse.
     rival = next((entry for entry in rivals if entry.cell.tied is not False), rivals[0])
     opening, other = f"{leader.name} leads with {leader.score}", f"{rival.name} with {rival.score}"

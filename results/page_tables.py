@@ -24,7 +24,7 @@ from udg_bench.report.table import Group, TableCell
 
 PERCENTS = [f"{100 * fraction:g}%" for fraction in FRACTIONS]
 PROBE = {"protocol": "pacs-cross", "evaluator": "linear"}
-SMALL, LAPTOP = {"preset": "small", "image_size": 160}, {"preset": "laptop"}
+SMALL, LAPTOP, MAE_BASE = {"preset": "small", "image_size": 160}, {"preset": "laptop"}, {"preset": "mae-base"}
 TABLE_4 = ("dimae", "mae", "simclr-v2", "moco-v2", "byol", "adco", "diul", "moco-v3", "domclp", "no-pretrain")
 FROZEN = {
     "DeiT-S": "deit_small_patch16_224.fb_in1k",
@@ -43,19 +43,19 @@ def probed(name: str, **where: Any) -> list[str]:
 
 
 def best_first(where: dict[str, Any]) -> list[str]:
-    """Return Table 4's methods by their linear probe's mean over the label fractions."""
+    """Return the measured ones of Table 4's methods, by their linear probe's mean over the label fractions."""
 
     def mean(name: str) -> float:
         return fmean(row["cells"]["Avg."]["mean"] for row in select(**PROBE, **where, name=name))
 
-    return sorted(TABLE_4, key=mean, reverse=True)
+    return sorted((name for name in TABLE_4 if select(**PROBE, **where, name=name)), key=mean, reverse=True)
 
 
 def headline() -> Lines:
     yield "Initial weights", "Pretraining", *PERCENTS, "Seeds"
-    for weights, where in {"ImageNet": SMALL, "Random": LAPTOP}.items():
-        best = next(name for name in best_first(where) if name not in ("dimae", "mae", "no-pretrain"))
-        for name in ("dimae", "mae", best):
+    for weights, where in {"MAE ViT-B": MAE_BASE, "Supervised DeiT-Ti": SMALL, "Random": LAPTOP}.items():
+        others = [name for name in best_first(where) if name not in ("dimae", "mae", "no-pretrain")]
+        for name in ("dimae", "mae", *others[:1]):
             yield weights, label(name), *probed(name, **where)
         yield weights, "None", *probed("no-pretrain", **where)
 
@@ -67,6 +67,10 @@ def table_4(where: dict[str, Any]) -> Lines:
         (row,) = select(**PROBE, **where, name=name, label_fraction=0.01)
         domains = fmean(records[record_id].domain_accuracy for record_id in row["records"])
         yield label(name), *probed(name, **where), gain(row), f"{domains:.1f}"
+
+
+def table_4_at_mae_base() -> Lines:
+    return table_4(MAE_BASE)
 
 
 def table_4_at_small() -> Lines:
@@ -147,5 +151,15 @@ def supervised() -> Lines:
 
 TABLES = {
     table.__name__: table
-    for table in (headline, table_4_at_small, table_4_at_laptop, recompressed, frozen, in_domain, ideas, supervised)
+    for table in (
+        headline,
+        table_4_at_mae_base,
+        table_4_at_small,
+        table_4_at_laptop,
+        recompressed,
+        frozen,
+        in_domain,
+        ideas,
+        supervised,
+    )
 }

@@ -24,7 +24,7 @@ from udg_bench.runner.spec import RunSpec
 from udg_bench.runner.trial import Equivalence
 
 card = simulated_card.install()
-checks.check_builds = lambda job, workspace: None
+checks.check_builds = lambda jobs, workspace: None
 Code.check_unpatched = lambda self: None  # the augmentation is replaced below
 # These need values, and test_memory.py covers them.
 Equivalence.accumulating = lambda self: "" if self._row.name in ACCUMULATING and self._init.is_vit else "no"

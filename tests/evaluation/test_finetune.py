@@ -77,7 +77,7 @@ def test_one_traced_graph_serves_every_step_of_every_fine_tuning(monkeypatch):
 
     torch.compiler.reset()
     traced = torch.compile(Classifier.forward, backend=backend, fullgraph=True)
-    monkeypatch.setattr(finetune, "_compiled_forward", lambda: traced)
+    monkeypatch.setattr(finetune, "compiled", lambda forward, mode: traced)
     for config in (USUAL, replace(USUAL, lr_scratch=0.01)):
         assert fitted(config, compile=True).losses == fitted(config).losses
     assert len(graphs) == 1

@@ -323,10 +323,18 @@ def test_what_a_method_cannot_use_is_refused_before_training(cli, monkeypatch):
     assert run("bss", "--protocol=folder-cross", "--data=two").exit_code == 0
 
 
-def test_all_builds_a_method_once_for_each_set_of_sources(cli, monkeypatch):
-    built = []
-    monkeypatch.setattr(checks, "check_builds", lambda job, workspace: built.append((job.row.name, job.sources)))
+def test_all_builds_a_method_once_for_each_set_of_sources_and_checks_its_encoder_once(cli, monkeypatch):
+    built, checked = [], []
+
+    def build(row, encoder, run):
+        built.append(row.name)
+        return row.name
+
+    monkeypatch.setattr(checks, "build_method", build)
+    monkeypatch.setattr(checks, "scored_encoder", lambda method, spec: checked.append(method))
     spec = RunSpec(("all",), "demo-cross", preset="smoke", device="cpu", dry_run=True)
     plan = make_plan(spec, open_workspace(spec, Progress()))
-    jobs = [job.pretrain for job in plan.graph.jobs if job.pretrain.row.pretrains]
-    assert sorted(built) == sorted((job.row.name, job.sources) for job in jobs)
+    names = [job.pretrain.row.name for job in plan.graph.jobs if job.pretrain.row.pretrains]
+    assert len(names) > len(set(names))
+    assert sorted(built) == sorted(names)
+    assert sorted(checked) == sorted(set(names))

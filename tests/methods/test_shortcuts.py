@@ -136,7 +136,7 @@ def test_the_loss_traces_as_one_graph_that_serves_every_step(name, monkeypatch):
         return graph
 
     torch.compiler.reset()
-    monkeypatch.setattr(base, "_compiled", lambda loss: torch.compile(loss, backend=backend, fullgraph=True))
+    monkeypatch.setattr(base, "compiled", lambda loss: torch.compile(loss, backend=backend, fullgraph=True))
     (plain, sources), (traced, _) = make_method(name), make_method(name)
     traced.run = replace(traced.run, compile=True)
     assert traced.pretrain(sources).sha256() == plain.pretrain(sources).sha256()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ Loss = Callable[[], Terms]
 
 def never(step: int) -> bool:
     return False
+
+
+@cache
+def compiled(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, mode=mode)
 
 
 class Checkpointer:

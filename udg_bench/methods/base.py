@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +15,7 @@ from udg_bench.data.augment import View, whole
 from udg_bench.data.sampler import Draws, Sources, send
 from udg_bench.engine.device import Device
 from udg_bench.engine.group import ALONE, Collectives
-from udg_bench.engine.loop import LOSS, Checkpointer, Logger, Loss, Task, Terms, never, train
+from udg_bench.engine.loop import LOSS, Checkpointer, Logger, Loss, Task, Terms, compiled, never, train
 from udg_bench.engine.optim import ScheduledOptimizer
 from udg_bench.engine.recompute import recomputing
 from udg_bench.errors import JobError
@@ -118,11 +118,6 @@ class Batch:
     def own(self, rows: Tensor) -> Tensor:
         """Select this process's rows of a gathered tensor."""
         return rows[self.first : self.first + len(self.domains)]
-
-
-@cache
-def _compiled(loss: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(loss, dynamic=False)
 
 
 def _named_terms(name: str, loss: object) -> Iterator[tuple[str, Tensor]]:
@@ -244,7 +239,7 @@ class LoopMethod(Method):
     def _terms_at(self, sources: Sources, step: int, part: range | None = None) -> Terms:
         batch = self.batch(sources, step, part)
         with self.run.device.autocast(), recomputing(self, self.run.recompute):
-            loss = _compiled(type(self).loss)(self, batch) if self.run.compile else self.loss(batch)
+            loss = compiled(type(self).loss)(self, batch) if self.run.compile else self.loss(batch)
         if not isinstance(loss, Mapping):
             return {LOSS: loss}
         terms = list(_named_terms(LOSS, loss))

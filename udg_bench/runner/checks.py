@@ -92,24 +92,27 @@ def _abridged(names: Collection[str]) -> str:
     return join_names(sorted(names), 9)
 
 
-def check_builds(job: Pretrain, workspace: Workspace) -> None:
-    training = replace(job.training(workspace), device=CPU)  # a cluster's login node has no GPU
-    try:
-        method = build_method(job.row, job.init.encoder(0), training)
-        if not job.row.is_built_in:  # the tests cover the others
-            scored_encoder(method, job.init.spec)
-    except InvalidWeightsError as error:
-        raise UserError(f"{job.row.title}: {error}.") from None
-    except UserError as error:
-        raise UserError(f"{job.row.title}: {error}") from None
-    except Exception as error:
-        raise UserError(f"{job.row.title} cannot be built: {located(error)}.") from error
+def check_builds(jobs: Sequence[Pretrain], workspace: Workspace) -> None:
+    """Check that each method can be built for each set of sources, and that its encoder can be scored."""
+    scorable = set()
+    for job in {(job.row, job.images): job for job in jobs}.values():
+        training = replace(job.training(workspace), device=CPU)  # a cluster's login node has no GPU
+        try:
+            method = build_method(job.row, job.init.encoder(0), training)
+            if job.row not in scorable:
+                scored_encoder(method, job.init.spec)
+                scorable.add(job.row)
+        except InvalidWeightsError as error:
+            raise UserError(f"{job.row.title}: {error}.") from None
+        except UserError as error:
+            raise UserError(f"{job.row.title}: {error}") from None
+        except Exception as error:
+            raise UserError(f"{job.row.title} cannot be built: {located(error)}.") from error
 
 
 def check_trainable(jobs: Sequence[Pretrain], workspace: Workspace, processes: int) -> None:
     """Check that each method can be built, and that splitting its batch as requested leaves its gradient unchanged."""
-    for job in {(job.row, job.images): job for job in jobs}.values():
-        check_builds(job, workspace)
+    check_builds(jobs, workspace)
     for job in {job.row: job for job in jobs}.values():
         run = job.training(workspace)
         equivalence, most = Equivalence(job.row, job.init, run), max(1, run.batch_per_domain // processes)

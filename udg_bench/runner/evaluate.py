@@ -204,19 +204,19 @@ class Evaluate(Portable):
 
         if self.trains:
             address, title = self.fit_address(workspace, frozen.id), self.task
-            device = self.device(workspace, frozen.id)
+            device, compiled = self.device(workspace, frozen.id), workspace.execution.compile
+            held_out = self.split.validation
+            validation = Validation(inputs(held_out), self.split.labels(held_out)) if self.needs_validation else None
             checkpoint = CacheCheckpointer(workspace, address, self.steps, find_checkpoint(workspace, address))
             log = logging(checkpoint, title, job.row, self.batch_size)
             with log as logger, workspace.progress.task(title, self.steps) as advance:
-                training = FineTuning(frozen.encoder, job.init.imported, device, advance, checkpoint, logger)
-                training = replace(training, compile=workspace.execution.compile)
-                if self.needs_validation:
-                    held_out = self.split.validation
-                    training = replace(training, validation=Validation(inputs(held_out), self.split.labels(held_out)))
+                training = FineTuning(
+                    frozen.encoder, job.init.imported, device, advance, checkpoint, logger, validation, compiled
+                )
                 evaluator = new(training)
                 evaluator.fit(workspace.pixels.rows(labeled, backbone.decoded_size), self.split.labels(labeled))
             facts = {**checkpoint.facts, "seconds": checkpoint.seconds, "precision": device.precision}
-            facts["compiled"] = training.compile
+            facts["compiled"] = compiled
         else:
             evaluator = new()
             evaluator.fit(inputs(labeled), self.split.labels(labeled))

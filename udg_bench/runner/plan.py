@@ -100,8 +100,7 @@ def make_plan(spec: RunSpec, workspace: Workspace) -> Plan:
         for row in init_rows:
             try:
                 if row.pretrains and row.name not in spec.methods:  # it came from `all`
-                    for pretraining in {cell.sources: planner.pretraining(row, init, cell) for cell in cells}.values():
-                        checks.check_builds(pretraining, workspace)
+                    checks.check_builds([planner.pretraining(row, init, cell) for cell in cells], workspace)
             except UserError as error:
                 rows.leave_out(row.name, str(error))
                 continue

@@ -3,9 +3,9 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from udg_bench.data.augment import View
 from udg_bench.data.pixels import ImageRows
 from udg_bench.data.sampler import Draws, send, shuffled_rows
 from udg_bench.engine.device import Device
-from udg_bench.engine.loop import LOSS, Task, Terms, train
+from udg_bench.engine.loop import LOSS, Task, Terms, compiled, train
 from udg_bench.engine.optim import Parameters, ScheduledOptimizer
 from udg_bench.errors import UserError
 from udg_bench.evaluation.base import Classes, Evaluator, Validation
@@ -50,12 +50,6 @@ class FinetuneConfig:
     select: Literal["last", "source-val"] = "last"  # which step is scored
     checks: Count = 10  # number of evenly spaced validation checks
     flip: UnitInterval = 0.5  # probability of a horizontal flip; use 0 for classes such as left and right
-
-
-@cache
-def _compiled_forward() -> Callable[[Classifier, Tensor], Tensor]:
-    """Compile into CUDA graphs, since a GPU finishes a small batch's kernels faster than Python launches them."""
-    return torch.compile(Classifier.forward, dynamic=False, mode="reduce-overhead")
 
 
 @torch.no_grad()
@@ -130,7 +124,11 @@ class Finetune(Evaluator):
         pixels = device.pixels(torch.from_numpy(images[rows]))
         pixels = self.view()(pixels, model.encoder.image_size, Draws(self.seed, step, len(rows)))
         with device.autocast(), class_token_only(model.encoder):
-            logits = _compiled_forward()(model, pixels) if self.training and self.training.compile else model(pixels)
+            if self.training and self.training.compile:
+                # CUDA graphs, since a GPU finishes a small batch's kernels faster than Python launches them.
+                logits = compiled(Classifier.forward, "reduce-overhead")(model, pixels)
+            else:
+                logits = model(pixels)
         return {LOSS: F.cross_entropy(logits.float(), send(torch.from_numpy(labels[rows]), device.where))}
 
     def optimizers(self, lr: float, steps: int) -> list[ScheduledOptimizer]:

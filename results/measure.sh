@@ -150,5 +150,5 @@ if [[ " $* " != *" --dry-run "* ]]; then
     python results/excerpts.py
     udg-bench leaderboard --out results --format md
     udg-bench plot labels --protocol pacs-cross --preset small --evaluator linear \
-        --rows "domclp,moco-v2,dimae,mae,No pretraining (DeiT-Ti, 160 px)" --out results/pacs-cross.png
+        --rows "domclp,dimae,mae,No pretraining (DeiT-Ti, 160 px)" --out results/pacs-cross.png
 fi

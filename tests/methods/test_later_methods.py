@@ -20,6 +20,7 @@ from udg_bench.nn.stylemix import swap_low_frequencies
 from udg_bench.progress import Progress
 from udg_bench.runner import checks
 from udg_bench.runner.plan import make_plan, open_workspace
+from udg_bench.runner.pretrain import Pretrain
 from udg_bench.runner.spec import RunSpec
 
 
@@ -324,17 +325,18 @@ def test_what_a_method_cannot_use_is_refused_before_training(cli, monkeypatch):
 
 
 def test_all_builds_a_method_once_for_each_set_of_sources_and_checks_its_encoder_once(cli, monkeypatch):
-    built, checked = [], []
+    built, checked, training = [], [], Pretrain.training
 
-    def build(row, encoder, run):
-        built.append(row.name)
-        return row.name
+    def record_build(job, workspace):
+        built.append((job.row.name, job.sources))
+        return training(job, workspace)
 
-    monkeypatch.setattr(checks, "build_method", build)
+    monkeypatch.setattr(Pretrain, "training", record_build)
+    monkeypatch.setattr(checks, "build_method", lambda row, encoder, run: row.name)
     monkeypatch.setattr(checks, "scored_encoder", lambda method, spec: checked.append(method))
     spec = RunSpec(("all",), "demo-cross", preset="smoke", device="cpu", dry_run=True)
     plan = make_plan(spec, open_workspace(spec, Progress()))
-    names = [job.pretrain.row.name for job in plan.graph.jobs if job.pretrain.row.pretrains]
-    assert len(names) > len(set(names))
-    assert sorted(built) == sorted(names)
-    assert sorted(checked) == sorted(set(names))
+    jobs = [job.pretrain for job in plan.graph.jobs if job.pretrain.row.pretrains]
+    assert sorted(built) == sorted((job.row.name, job.sources) for job in jobs)
+    assert len(built) > len(checked)
+    assert sorted(checked) == sorted({job.row.name for job in jobs})

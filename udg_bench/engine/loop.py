@@ -34,6 +34,7 @@ def never(step: int) -> bool:
 
 @cache
 def compiled(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
+    """Return `torch.compile(function)`, cached so that every step and training reuses it."""
     return torch.compile(function, dynamic=False, mode=mode)
 
 

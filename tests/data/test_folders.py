@@ -6,9 +6,10 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import png_bytes, refused, write
-from PIL import Image
+from PIL import ExifTags, Image
 
 from udg_bench.data.catalog import Catalog
 from udg_bench.data.io import index
@@ -261,6 +262,20 @@ def test_data_check_agrees_with_comparing_every_images_pixels(cli):
     assert [group["paths"] for group in found["identical"]] == [group for group in by_pixels.values() if group[1:]]
     assert len(found["identical"]) == 2
     assert [problem.partition(":")[0] for problem in found["unreadable"]] == [str(Path("data/art/dog/cut.png"))]
+
+
+def test_data_check_tells_16_bit_images_apart_by_orientation_and_by_their_lowest_bit(cli):
+    tree()
+    values = np.random.default_rng(0).integers(0, 256, (64, 64), dtype=np.uint16) * 257
+    upside_down = Image.Exif()
+    upside_down[ExifTags.Base.Orientation] = 3
+    for domain in ("art", "café"):
+        Image.fromarray(values).save(f"data/{domain}/dog/upright.png")
+        Image.fromarray(values).save(f"data/{domain}/dog/turned.png", exif=upside_down)
+    Image.fromarray(values ^ 1).save("data/real_world/dog/one level off.png")
+    found = json.loads(cli("data", "check", "data", "--json").stdout)
+    names = [[Path(path).stem for path in group["paths"]] for group in found["identical"]]
+    assert names == [["turned", "turned"], ["upright", "upright"]]
 
 
 def test_a_users_protocol_is_one_file(cli, records, tmp_path):

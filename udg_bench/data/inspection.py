@@ -6,8 +6,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from udg_bench.config.versions import machinery_digest
 from udg_bench.data.copies import find_copies, thumbnails
 from udg_bench.data.dataset import SPLITS, Dataset, Sample
@@ -18,8 +16,10 @@ from udg_bench.store.cache import Address, Cache
 
 
 def _pixel_digest(image: DecodedImage, sample: Sample) -> str:
-    values = image.values() if image.depth else np.asarray(image.rgb())
-    return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()
+    """Hash an image as a run sees it, and its values at full precision if it has more than 8 bits."""
+    seen = image.rgb(sample.value_range)
+    values = image.values().tobytes() if image.depth else b""
+    return hashlib.sha256(repr(seen.size).encode() + seen.tobytes() + values).hexdigest()
 
 
 def _scan(dataset: Dataset, progress: Progress) -> tuple[dict[str, str], dict[str, list[Sample]]]:

@@ -77,6 +77,15 @@ def table_4_at_small() -> Lines:
     return table_4(SMALL)
 
 
+def finetuned() -> Lines:
+    """Table 4's fine-tuned columns at `small`, in the order of the probe's table. ERM is their control."""
+    yield "Fine-tuned", "10%", "100%"
+    for name in best_first(SMALL):
+        row = {**SMALL, "protocol": "pacs-cross", "evaluator": "finetune"}
+        row["name"] = "erm" if name == "no-pretrain" else name
+        yield label(name), figure(**row, label_fraction=0.1), figure(**row, label_fraction=1.0)
+
+
 def table_4_at_laptop() -> Lines:
     return table_4(LAPTOP)
 
@@ -155,6 +164,7 @@ TABLES = {
         headline,
         table_4_at_mae_base,
         table_4_at_small,
+        finetuned,
         table_4_at_laptop,
         recompressed,
         frozen,

@@ -88,6 +88,15 @@ def test_a_table_says_where_its_pretrainings_differ_in_precision(board):
     assert "Pretraining precision differs: bf16 in a; float32 in a and b." in board()[0]["notes"]
 
 
+def test_a_note_quotes_a_title_that_has_a_comma(board):
+    def trained(precision):
+        return {"pretraining": SAMPLE["pretraining"] | {"precision": precision, "steps": 2}}
+
+    save(row("deepall-mi-aet", [50], **trained("bf16")), row("b", [40], **trained("bf16")))
+    save(row("c", [30], **trained("float32")))
+    assert "Pretraining precision differs: bf16 in “DeepAll+MI, AET” and b; float32 in c." in board()[0]["notes"]
+
+
 def test_a_row_that_mixes_fine_tuning_precisions_has_a_note(board):
     def fine_tuned(precision):
         return {"evaluator": "finetune", "evaluation": SAMPLE["evaluation"] | {"precision": precision, "steps": 5}}

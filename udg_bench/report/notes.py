@@ -40,7 +40,8 @@ def marks(records: Sequence[Record]) -> str:
 
 
 def _titles(rows: Iterable[Row]) -> str:
-    return join_names(list(dict.fromkeys(row.title for row in rows)), 12)
+    titles = dict.fromkeys(row.title for row in rows)
+    return join_names([f"“{title}”" if "," in title else title for title in titles], 12)
 
 
 def table_notes(table: Table) -> Iterator[str]:

@@ -15,8 +15,9 @@ AT_SMALL="dimae mae domclp simclr-v2 moco-v3 moco-v2 byol adco diul"
 
 run() { udg-bench run --missing --device cpu "$@" ${options[@]+"${options[@]}"}; }
 
-# Every row of these two presets trains in bf16, which is quick only on a CPU that has its instructions.
+# Rows that are compared share a precision. bf16 is quick only on a CPU that has its instructions.
 at_small() { run --preset small --precision bf16 "$@"; }
+at_small_in_float32() { run --preset small --precision float32 "$@"; }
 at_mae_base() { run --preset mae-base --precision bf16 "$@"; }
 
 # Each command is one row and seed, so that a run that stops leaves whole rows.
@@ -50,7 +51,7 @@ mae-base-seeds() {
 
 in-domain() {
     for seed in 0 1 2; do
-        at_small --protocol pacs-in-domain --method dimae,mae,domclp,moco-v3,no-pretrain --seeds $seed
+        at_small_in_float32 --protocol pacs-in-domain --method dimae,mae,domclp,moco-v3,no-pretrain --seeds $seed
     done
 }
 

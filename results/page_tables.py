@@ -117,7 +117,7 @@ def frozen() -> Lines:
 def in_domain() -> Lines:
     yield "Method", "Accuracy", "Gain", "Published, not measured here"
     for name, printed in {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3", "no-pretrain": ""}.items():
-        where = {"protocol": "pacs-in-domain", "preset": "small", "name": name}
+        where = {"protocol": "pacs-in-domain", "preset": "small", "image_size": 128, "name": name}
         (row,) = select(**where)
         yield label(name), figure(**where), gain(row), published(protocol="pacs-in-domain", name=printed)
 

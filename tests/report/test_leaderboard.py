@@ -97,6 +97,12 @@ def test_a_note_quotes_a_title_that_has_a_comma(board):
     assert "Pretraining precision differs: bf16 in “DeepAll+MI, AET” and b; float32 in c." in board()[0]["notes"]
 
 
+def test_a_note_counts_copies_once_for_the_targets_that_share_their_sources(board):
+    domains = ["cartoon", "sketch", "photo"]
+    save([record("a", target, 50, sources=domains, n_copies=2) for target in domains])
+    assert "Copies of test images left out of the sources: 2 for cartoon, sketch and photo." in board()[0]["notes"]
+
+
 def test_a_row_that_mixes_fine_tuning_precisions_has_a_note(board):
     def fine_tuned(precision):
         return {"evaluator": "finetune", "evaluation": SAMPLE["evaluation"] | {"precision": precision, "steps": 5}}

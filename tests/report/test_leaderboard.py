@@ -100,7 +100,7 @@ def test_a_note_quotes_a_title_that_has_a_comma(board):
 def test_a_note_counts_copies_once_for_the_targets_that_share_their_sources(board):
     domains = ["cartoon", "sketch", "photo"]
     save([record("a", target, 50, sources=domains, n_copies=2) for target in domains])
-    assert "Copies of test images left out of the sources: 2 for cartoon, sketch and photo." in board()[0]["notes"]
+    assert "Copies of test images left out of the sources: 2 for cartoon, photo and sketch." in board()[0]["notes"]
 
 
 def test_a_row_that_mixes_fine_tuning_precisions_has_a_note(board):

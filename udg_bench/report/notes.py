@@ -213,7 +213,7 @@ def copies_text(records: Iterable[Planned]) -> str:
     """Say how many copies were left out, once for all targets that share their sources."""
     counts = []
     for sharing in grouped((record for record in records if record.n_copies), lambda record: tuple(record.sources)):
-        targets = join_names(list(dict.fromkeys(record.target for record in sharing)))
+        targets = join_names(sorted({record.target for record in sharing}))
         counts.append(f"{sharing[0].n_copies:,} for {targets}")
     return "; ".join(counts)
 

@@ -1,7 +1,6 @@
 """The leaderboard of the records in results/runs, and the queries that `page_tables.py` makes of it."""
 
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -35,10 +34,10 @@ add_published(BOARD, all_published([HERE]), ())
 
 
 def read_rows() -> list[Row]:
-    """Return every row with its table's, panel's and group's fields. Its name leaves out the method's version."""
+    """Return every row with its table's, panel's and group's fields."""
     tables = json.loads(render(BOARD, "json"))["tables"]
     return [
-        {**table, **panel, **group, **row, "name": re.sub(r", version \d+", "", row["name"])}
+        {**table, **panel, **group, **row}
         for table in tables
         for panel in table["panels"]
         for group in panel["groups"]

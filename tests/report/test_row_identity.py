@@ -60,6 +60,18 @@ def test_names_versions_and_other_pretraining_data_make_rows_of_their_own(board)
     assert transferred["a, pretrained on web"]["cells"]["Gain"]["mean"] == 30
 
 
+def test_a_later_version_goes_by_its_bare_name_unless_another_has_its_setup(cli, board):
+    second = SAMPLE["facts"] | {"version": 2}
+    save(row("byol", [60], facts=second), row("mae", [50]), row("byol", [30], settings={"budget.steps": 7}))
+    (table,) = board("--rows=byol,mae")
+    means = [{name: own["cells"]["Avg."]["mean"] for name, own in rows.items()} for rows in groups([table])]
+    assert {"byol": 60, "mae": 50} in means
+    assert "+10.0" in cli("compare", "byol", "mae").stdout
+
+    save(row("byol", [40], fraction=0.1))  # a figure joins the label fractions by name
+    assert [list(rows) for rows in groups(board()) if "mae" in rows] == [["byol, version 2", "mae"]]
+
+
 def test_a_method_that_was_only_tuned_goes_by_its_bare_name(board):
     save(tuned("mae", 70, "optimizer.lr"), tuned("mine", 60, "optimizer.lr"), tuned("dimae", 65, "optimizer.lr"))
     (table,) = board("--rows=mine,mae", "--rename=mae=Masked")

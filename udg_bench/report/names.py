@@ -96,12 +96,8 @@ def conditions(result: Result) -> list[str]:
 
 
 def _with_overrides(result: Result, method: str, overrides: dict[str, Any]) -> str:
-    parts = [result.record.name or row_name(method, overrides)]
-    if result.code.edited:
-        parts.append("edited")
-    if result.record.facts.version > 1:
-        parts.append(f"version {result.record.facts.version}")
-    return ", ".join(parts)
+    name = result.record.name or row_name(method, overrides)
+    return f"{name}, edited" if result.code.edited else name
 
 
 def row_id(result: Result) -> str:
@@ -130,8 +126,16 @@ def row_title(result: Result, in_heading: Collection[str] = (), subject: str = "
     return f"{title}, {UPPER_BOUND}" if result.is_upper_bound else title
 
 
-def make_distinct(results: Sequence[Result], names: Sequence[str]) -> list[str]:
+def _with_version(name: str, result: Result, neighbors: Sequence[Result]) -> str:
+    """Add a method's version only beside another version, so that a method otherwise goes by its own name."""
+    method, version = result.record.method, result.record.facts.version
+    has_others = any(other.record.method == method and other.record.facts.version != version for other in neighbors)
+    return f"{name}, version {version}" if has_others and version > 1 else name
+
+
+def make_distinct(results: Sequence[Result], names: Sequence[str], neighbors: Sequence[Result]) -> list[str]:
     """Return the names of some rows, extending equal names by the settings in which their results differ."""
+    names = [_with_version(name, result, neighbors) for result, name in zip(results, names, strict=True)]
     users = {name for result, name in zip(results, names, strict=True) if not result.record.reference}
     distinct = [
         name + REFERENCE if result.record.reference and name in users else name
@@ -178,6 +182,12 @@ def group_overrides(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
+def _neighbors(results: Sequence[Result], every: Sequence[Result]) -> list[Result]:
+    """Return a table's rows that share the setup of `results`, under any label budget and evaluator."""
+    setups = {result.group_but_evaluator for result in results}
+    return [result for result in every if result.group_but_evaluator in setups]
+
+
 def name_rows(table: Table) -> None:
     """Name every measured row and group. A row keeps its title across label budgets."""
     every = [row.plainest for row in table.measured_rows]
@@ -195,8 +205,9 @@ def name_rows(table: Table) -> None:
         common = {
             k: v for k, v in first.items() if k.startswith(RECIPE_PREFIXES) and all((k, v) in o.items() for o in rest)
         }
-        titles = make_distinct(results, [row_title(r, common, _subject(r, weights_only)) for r in results])
-        short_ids = make_distinct(results, [row_title(result, common, result.record.method) for result in results])
+        neighbors = _neighbors(results, every)
+        titles = make_distinct(results, [row_title(r, common, _subject(r, weights_only)) for r in results], neighbors)
+        short_ids = make_distinct(results, [row_title(r, common, r.record.method) for r in results], neighbors)
         for rows, result, title, short_id in zip(same_rows, results, titles, short_ids, strict=True):
             for row in rows:
                 row.title, row.short_names = title, [title, short_id]
@@ -207,9 +218,10 @@ def name_rows(table: Table) -> None:
     for panel in table.panels:
         panel.groups = describe_groups(panel.groups)
         for group in panel.groups:
-            group.rows.sort(key=lambda row: row_id(row.plainest))
+            group.rows.sort(key=lambda row: (row_id(row.plainest), row.plainest.record.facts.version))
             results = [row.plainest for row in group.rows]
-            for row, name in zip(group.rows, make_distinct(results, list(map(row_id, results))), strict=True):
+            ids = make_distinct(results, list(map(row_id, results)), _neighbors(results, every))
+            for row, name in zip(group.rows, ids, strict=True):
                 row.name = name
 
 

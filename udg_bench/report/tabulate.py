@@ -162,9 +162,9 @@ class Tabulator:
         for in_panel in grouped(results, lambda result: (result.panel, result.target)):
             subjects = grouped(in_panel, lambda result: result.row)
             plainest = [self._plainest(own) for own in subjects]
-            ids = names.make_distinct(plainest, list(map(names.row_id, plainest)))
+            ids = names.make_distinct(plainest, list(map(names.row_id, plainest)), plainest)
             titles = [", ".join([names.row_title(result), *names.conditions(result)]) for result in plainest]
-            for own, name, title in zip(subjects, ids, names.make_distinct(plainest, titles), strict=True):
+            for own, name, title in zip(subjects, ids, names.make_distinct(plainest, titles, plainest), strict=True):
                 panel = _panel(own)
                 panel.subject, panel.subject_title = (f"{text}, target {own[0].target}" for text in (name, title))
                 grids = [self._grid(members, down, across) for members in grouped(own, lambda result: result.group)]

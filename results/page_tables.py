@@ -115,11 +115,12 @@ def frozen() -> Lines:
 
 
 def in_domain() -> Lines:
-    yield "Method", "Accuracy", "Gain", "Published, not measured here"
-    for name, printed in {"dimae": "DiMAE", "mae": "MAE", "moco-v3": "MoCo V3", "no-pretrain": ""}.items():
-        where = {"protocol": "pacs-in-domain", "preset": "small", "image_size": 128, "name": name}
+    yield "Method", "Accuracy", "Seeds", "Gain", "Published, not measured here"
+    printed_names = {"domclp": "", "moco-v3": "MoCo V3", "dimae": "DiMAE", "mae": "MAE", "no-pretrain": ""}
+    for name, printed in printed_names.items():
+        where = {**SMALL, "protocol": "pacs-in-domain", "name": name}
         (row,) = select(**where)
-        yield label(name), figure(**where), gain(row), published(protocol="pacs-in-domain", name=printed)
+        yield label(name), figure(**where), seeds(where), gain(row), published(protocol="pacs-in-domain", name=printed)
 
 
 def ablated(kind: str, preset: str) -> Group:

@@ -40,7 +40,9 @@ mae-base() {
 
 # 275 TFLOP is the compute of DiMAE's pretraining.
 mae-base-ideas() {
-    at_mae_base --protocol pacs-ablation-ideas --targets sketch,cartoon
+    for change in method.mix=none method.decoders=shared; do
+        at_mae_base --protocol pacs-cross --method dimae --targets sketch,cartoon --set $change
+    done
     at_mae_base --protocol pacs-cross --method simclr-v2 --targets sketch,cartoon --set budget.tflop=275
 }
 

@@ -80,16 +80,15 @@ def ideas_at_mae_base() -> Lines:
         "DiMAE without the style mix": ("dimae", {"method.mix": "none"}),
         "DiMAE with a single decoder": ("dimae", {"method.decoders": "shared"}),
         "MAE": ("mae", {}),
-        "SimCLR v2 at equal compute": ("simclr-v2", {"budget.tflop": 275}),
         "No pretraining": ("no-pretrain", {}),
     }
     yield "Cartoon and sketch", *PERCENTS, "Domain probe"
     records = [r for r in RECORDS if (r.preset, r.seed) == ("mae-base", 0) and r.target in ("cartoon", "sketch")]
     for name, row in rows.items():
         own = [record for record in records if (record.method, record.variant) == row]
-        if len(own) == 2 * len(FRACTIONS):
-            scores = [fmean(r.accuracy for r in own if r.label_fraction == fraction) for fraction in FRACTIONS]
-            yield name, *(f"{score:.1f}" for score in scores), f"{fmean(r.domain_accuracy for r in own):.1f}"
+        assert len(own) == 2 * len(FRACTIONS), f"{name} needs one record for each target and label fraction."
+        scores = [fmean(r.accuracy for r in own if r.label_fraction == fraction) for fraction in FRACTIONS]
+        yield name, *(f"{score:.1f}" for score in scores), f"{fmean(r.domain_accuracy for r in own):.1f}"
 
 
 def table_4_at_small() -> Lines:

@@ -173,7 +173,7 @@ def _jobs(plan: Plan, graph: Graph, pending: Pending) -> Iterator[tuple[str, str
     if evaluators:
         parts.append(", ".join(f"{count} {name}" for name, count in evaluators.items()))
     if plan.recorded:
-        parts.append(f"{len(plan.recorded)} more already have a record")
+        parts.append(f"{len(plan.recorded)} more already recorded")
     yield "score", "; ".join(parts)
 
 

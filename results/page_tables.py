@@ -80,6 +80,7 @@ def ideas_at_mae_base() -> Lines:
         "DiMAE without the style mix": ("dimae", {"method.mix": "none"}),
         "DiMAE with a single decoder": ("dimae", {"method.decoders": "shared"}),
         "MAE": ("mae", {}),
+        "SimCLR v2 at equal compute": ("simclr-v2", {"budget.tflop": 275}),
         "No pretraining": ("no-pretrain", {}),
     }
     yield "Cartoon and sketch", *PERCENTS, "Domain probe"
